@@ -1,0 +1,20 @@
+"""Callgate: a gateway between LLM agents and their tools.
+
+The server and the client are imported on first use, so that a program which needs one does not load the other.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from callgate.errors import ToolError, TransientError
+
+if TYPE_CHECKING:
+    from callgate.api.app import create_app
+
+__all__ = ["ToolError", "TransientError", "create_app"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'callgate' has no attribute {name!r}")
+    return getattr(import_module("callgate.api.app" if name == "create_app" else "callgate.client"), name)

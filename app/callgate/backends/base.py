@@ -1,0 +1,84 @@
+"""What the registry and the dispatcher ask of a backend."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from callgate.config import Config
+from callgate.config.backends import ToolConfig
+from callgate.config.policy import Policy
+from callgate.model import Error, Kind, Outcome
+
+
+@dataclass(slots=True)
+class Attempt:
+    number: int
+    """From 1."""
+    policy: Policy
+    idempotency_key: str | None
+    trace: Mapping[str, str]
+    """W3C trace context headers."""
+
+
+Send = Callable[[Attempt], Awaitable[Outcome]]
+"""Makes one attempt, and never a second on its own.
+
+It is cancelled at the attempt's timeout. If the work cannot be stopped, it should return only once that has ended,
+since the attempt holds its place under the backend's limits until then.
+"""
+
+
+@dataclass(frozen=True)
+class Operation:
+    """One thing that a backend can do, before policy makes it a tool."""
+
+    name: str
+    """The tool's name, as callers see it."""
+    description: str
+    input_schema: dict[str, Any]
+    prepare: Callable[[dict[str, Any], Mapping[str, str]], Send]
+    """Takes valid arguments and the caller's context. Does no I/O; raises `Refused` if they cannot be sent."""
+    settings: ToolConfig
+    """The tool's own section of the configuration."""
+    hints: Mapping[str, Any] = field(default_factory=dict)
+    """Policy keys that the backend's own description implies. Any that the configuration states win."""
+    method: str | None = None
+    """The HTTP method, for the audit."""
+
+
+@dataclass(frozen=True)
+class Catalog:
+    operations: Sequence[Operation] = ()
+    skipped: Mapping[str, str] = field(default_factory=dict)
+    """What could not be made a tool, with the reason."""
+
+
+class Backend(ABC):
+    def __init__(self, name: str, config: Config) -> None:
+        """Reaches nothing. Raises `ConfigError` for a fault that is plain without doing so."""
+        self.name = name
+        self.config = config
+
+    @abstractmethod
+    def catalog(self) -> Catalog:
+        """What it offers now. Empty while an imported backend has not been reached."""
+
+    @property
+    def problem(self) -> str | None:
+        """Why it is down, without secrets; None while it is up."""
+        return None
+
+    async def start(self, changed: Callable[[], None]) -> None:  # noqa: B027
+        """Make one bounded try to reach it, then keep trying. Call `changed` whenever the catalog is new."""
+
+    async def close(self) -> None:  # noqa: B027
+        """Release connections and child processes."""
+
+
+def failure(kind: Kind, message: str, *, may_have_run: bool, cause: str | None = None) -> Outcome:
+    return Outcome(error=Error(kind, message, may_have_run), cause=cause)
+
+
+def too_large(limit: int) -> Outcome:
+    return failure(Kind.INTERNAL, f"The tool's answer is over the limit of {limit} bytes.", may_have_run=True)

@@ -1,0 +1,117 @@
+"""The `backends` section: one shape for each type of backend."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from callgate.config.policy import Count, LimitedPolicy, Names
+
+TOOL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
+
+
+def _tool_name(name: str) -> str:
+    if not TOOL_NAME.fullmatch(name):
+        raise ValueError("is not a tool name. Use up to 64 of A-Z, a-z, 0-9, _ and -, starting with a letter or _")
+    return name
+
+
+def _url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("is not a URL. Write it with http:// or https:// and a host")
+    return url
+
+
+def _header_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+", name):
+        raise ValueError("is not a header name. Use letters, digits and -")
+    return name
+
+
+def _header_value(value: str) -> str:
+    if re.search(r"[\x00-\x08\x0a-\x1f\x7f]", value):
+        raise ValueError("holds a line break or another control character. Remove it; check the variable, if any")
+    return value
+
+
+def _scalar_as_text(value: Any) -> Any:
+    return str(value).lower() if isinstance(value, bool) else value
+
+
+ToolName = Annotated[str, AfterValidator(_tool_name)]
+Url = Annotated[str, AfterValidator(_url)]
+Text = Annotated[str, BeforeValidator(_scalar_as_text)]
+Headers = dict[Annotated[str, AfterValidator(_header_name)], Annotated[Text, AfterValidator(_header_value)]]
+Method = Annotated[
+    Literal["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE"], BeforeValidator(lambda method: str(method).upper())
+]
+
+
+class ToolConfig(LimitedPolicy):
+    description: str | None = None
+    input_schema: dict[str, Any] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_name(cls, value: Any) -> Any:
+        return {} if value is None else value
+
+
+class HttpToolConfig(ToolConfig):
+    method: Method = "POST"
+    path: str = ""
+    encoding: Literal["json", "form"] = "json"
+
+
+class HttpConfig(LimitedPolicy):
+    type: Literal["http"]
+    base_url: Url
+    headers: Headers = {}
+    query: dict[str, Text] = {}
+    tools: dict[ToolName, HttpToolConfig]
+
+
+class PythonConfig(LimitedPolicy):
+    type: Literal["python"]
+    module: str
+    threads: Count = 32
+    tools: dict[ToolName, ToolConfig]
+
+
+class ImportedConfig(LimitedPolicy):
+    """A backend that lists its own tools."""
+
+    include: Names = ["*"]
+    exclude: Names = []
+    prefix: str = ""
+    headers: Headers = {}
+    tools: dict[str, ToolConfig] = {}
+
+
+class McpConfig(ImportedConfig):
+    type: Literal["mcp"]
+    command: Annotated[list[Text], Field(min_length=1)] | None = None
+    env: dict[str, Text] = {}
+    cwd: str | None = None
+    url: Url | None = None
+    trust_hints: bool = False
+
+    @model_validator(mode="after")
+    def _one_transport(self) -> Self:
+        if (self.command is None) == (self.url is None):
+            raise ValueError("needs either `command` or `url`. Give one of them")
+        if stray := self.model_fields_set & ({"env", "cwd"} if self.url else {"headers"}):
+            raise ValueError(f"`{min(stray)}` does not go with `{'url' if self.url else 'command'}`. Remove it")
+        return self
+
+
+class OpenApiConfig(ImportedConfig):
+    type: Literal["openapi"]
+    spec: str
+    base_url: Url | None = None
+    query: dict[str, Text] = {}
+
+
+BackendConfig = Annotated[HttpConfig | PythonConfig | McpConfig | OpenApiConfig, Field(discriminator="type")]

@@ -1,0 +1,103 @@
+"""How a tool is run. The same keys stand under `defaults`, on a backend and on a tool; the nearest one wins."""
+
+import re
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
+
+_YEAR_S = 366 * 86_400
+
+Count = Annotated[int, Field(gt=0, le=10**12)]
+Millis = Annotated[int, Field(gt=0, le=_YEAR_S * 1000)]
+Seconds = Annotated[float, Field(gt=0, le=10 * _YEAR_S)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, hide_input_in_errors=True)
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+Names = Annotated[list[str], BeforeValidator(_as_list)]
+"""A list of strings, or one string for a list of one."""
+
+
+@dataclass(frozen=True)
+class Rate:
+    count: int
+    unit: str
+
+    @property
+    def window_ms(self) -> int:
+        return {"s": 1000, "m": 60_000, "h": 3_600_000}[self.unit]
+
+    def __str__(self) -> str:
+        return f"{self.count}/{self.unit}"
+
+
+def _rate(value: Any) -> Rate:
+    if not (match := re.fullmatch(r"\s*([1-9][0-9]{0,11})\s*/\s*([smh])\s*", str(value))):
+        raise ValueError("is not a rate. Write N/s, N/m or N/h, such as 100/s")
+    return Rate(int(match[1]), match[2])
+
+
+class BreakerPolicy(Section):
+    failures: Count = 5
+    failure_ratio: Annotated[float, Field(ge=0, le=1)] = 0.5
+    window_ms: Millis = 30_000
+    cooldown_ms: Millis = 15_000
+
+
+def _breaker(value: Any) -> Any:
+    switch = str(value).lower()
+    return None if switch == "false" else {} if switch == "true" or value is None else value
+
+
+class Policy(Section):
+    timeout_ms: Millis = 30_000
+    max_attempts: Annotated[int, Field(gt=0, le=100)] = 3
+    read_only: bool = False
+    idempotent: bool = False
+    backend_dedupes: bool = False
+    not_run_statuses: frozenset[Annotated[int, Field(ge=400, le=599)]] = frozenset({400, 401, 403, 404, 422, 429})
+    idempotency_ttl_s: Seconds = 86_400
+    key_from: Names = []
+    bind: dict[str, str] = {}
+    breaker: Annotated[BreakerPolicy | None, BeforeValidator(_breaker)] = BreakerPolicy()
+    max_wait_ms: Annotated[int, Field(ge=0, le=_YEAR_S * 1000)] = 30_000
+    parallel_safe: bool = True
+    after: Names = []
+    resource: str | None = None
+    start_early: bool = False
+
+    def stated(self) -> dict[str, Any]:
+        """The policy keys that this section sets itself."""
+        return {name: getattr(self, name) for name in self.model_fields_set & Policy.model_fields.keys()}
+
+
+class LimitedPolicy(Policy):
+    """A backend's or a tool's section. Its limits are its own, and are never inherited."""
+
+    max_concurrency: Count | None = None
+    rate_limit: Annotated[Rate, PlainValidator(_rate)] | None = None
+
+
+def resolve(*layers: dict[str, Any], origin: Literal["declared", "imported"]) -> Policy:
+    """Merge stated keys, the last layer winning, and fill in the defaults that follow from other keys."""
+    stated: dict[str, Any] = {}
+    for layer in layers:
+        outer, inner = stated.get("breaker"), layer.get("breaker")
+        stated |= layer
+        if outer and inner:
+            stated["breaker"] = outer.model_copy(update=inner.model_dump(exclude_unset=True))
+    read_only = stated.get("read_only", False)
+    idempotent = read_only or stated.get("idempotent", False)
+    implied = {
+        "parallel_safe": read_only or origin == "declared",
+        "start_early": read_only,
+        "idempotency_ttl_s": 60 if idempotent or stated.get("backend_dedupes") else 86_400,
+    }
+    return Policy.model_construct(**implied | stated | {"idempotent": idempotent})

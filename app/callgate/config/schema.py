@@ -1,0 +1,120 @@
+"""The top level of the configuration file."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, field_validator, model_validator
+
+from callgate.config.backends import BackendConfig
+from callgate.config.faults import Source
+from callgate.config.policy import Count, LimitedPolicy, Millis, Names, Policy, Seconds, Section
+
+_MIB = 1024 * 1024
+
+
+class Limits(Section):
+    max_calls: Count = 1000
+    max_body_bytes: Count = 8 * _MIB
+    max_stream_bytes: Count = 64 * _MIB
+    max_result_bytes: Count = 4 * _MIB
+    max_batch_bytes: Count = 64 * _MIB
+    max_open_calls: Count = 10_000
+    max_batch_concurrency: Count = 256
+    max_timeout_ms: Millis = 3_600_000
+    upload_idle_ms: Millis = 300_000
+
+
+def _address(node: Any) -> Any:
+    if not isinstance(node, str):
+        return node
+    parts = urlsplit(f"//{node}")
+    return parts.hostname, parts.port or 26379
+
+
+class SentinelConfig(Section):
+    service: str
+    nodes: Annotated[list[Annotated[tuple[str, int], BeforeValidator(_address)]], Field(min_length=1)]
+    password: str | None = None
+    """The sentinels' own. The primary's password, database and TLS come from `redis_url`."""
+
+
+class ClientConfig(Section):
+    api_key: Annotated[Names, Field(min_length=1, repr=False)]
+    tools: Names | None = None
+    admin: bool = False
+
+    @field_validator("api_key")
+    @classmethod
+    def _usable(cls, keys: list[str]) -> list[str]:
+        if not all(key and key == key.strip() for key in keys):
+            raise ValueError("holds a key that is empty, or starts or ends with white space. Check its variable")
+        return keys
+
+
+def _redis_url(url: str | None) -> str | None:
+    if url and (urlsplit(url).scheme not in ("redis", "rediss", "unix") or urlsplit(url).port == 0):
+        raise ValueError("is not a Redis URL. Write it as redis://host:6379/0, or rediss:// for TLS")
+    return url or None
+
+
+def _key_part(name: str) -> str:
+    if not name or re.search(r"[{}\s]", name):
+        raise ValueError("cannot be part of a Redis key. Use a name without braces or spaces")
+    return name
+
+
+KeyPart = Annotated[str, AfterValidator(_key_part)]
+_lower = BeforeValidator(lambda text: text.lower() if isinstance(text, str) else text)
+
+
+class Config(Section):
+    redis_url: Annotated[str | None, AfterValidator(_redis_url)] = None
+    redis_cluster: bool = False
+    redis_sentinel: SentinelConfig | None = None
+    key_prefix: KeyPart = "callgate"
+    lease_ms: Annotated[Millis, Field(ge=100)] = 10_000
+    batch_ttl_s: Seconds = 300
+    drain_s: Annotated[float, Field(ge=0, le=86_400)] = 35
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], _lower] = "info"
+    log_format: Annotated[Literal["json", "text"] | None, _lower] = None
+    limits: Limits = Limits()
+    defaults: Policy = Policy()
+    backends: dict[KeyPart, BackendConfig] = {}
+    clients: Annotated[dict[str, ClientConfig], Field(min_length=1)] | None = None
+
+    _source: Source = PrivateAttr(default_factory=Source)
+
+    @property
+    def source(self) -> Source:
+        return self._source
+
+    @property
+    def has_redis(self) -> bool:
+        return bool(self.redis_url or self.redis_sentinel)
+
+    @field_validator("defaults", mode="before")
+    @classmethod
+    def _no_limits(cls, defaults: Any) -> Any:
+        for name in LimitedPolicy.model_fields.keys() - Policy.model_fields.keys():
+            if isinstance(defaults, dict) and name in defaults:
+                raise ValueError(f"cannot hold `{name}`, as limits are never inherited. Set it on a backend or a tool")
+        return defaults
+
+    @field_validator("clients")
+    @classmethod
+    def _distinct_keys(cls, clients: dict[str, ClientConfig] | None) -> dict[str, ClientConfig]:
+        if clients is None:
+            raise ValueError("is empty. Name a client, or remove the section to serve without keys")
+        owners: dict[str, str] = {}
+        for name, client in clients.items():
+            for key in client.api_key:
+                if owners.setdefault(key, name) != name:
+                    raise ValueError(f"{owners[key]} and {name} share an api_key. Give each its own")
+        return clients
+
+    @model_validator(mode="after")
+    def _one_topology(self) -> Self:
+        if self.redis_cluster and (self.redis_sentinel or not self.redis_url):
+            raise ValueError("redis_cluster needs a redis_url that names one node, and no redis_sentinel")
+        return self

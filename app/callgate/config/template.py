@@ -1,0 +1,47 @@
+"""Text with `{argument}` and `{context.name}` fields, as in paths, headers, `bind` and `resource`."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from callgate import jsonio
+from callgate.model import Kind, Refused
+
+_FIELD = re.compile(r"\{([\w.$@\[\]-]+)\}")
+_CONTEXT = "context."
+
+
+class Template:
+    def __init__(self, text: str) -> None:
+        self.text = text
+        fields = _FIELD.findall(text)
+        self.arguments = [name for name in fields if not name.startswith(_CONTEXT)]
+        self.context = [name.removeprefix(_CONTEXT) for name in fields if name.startswith(_CONTEXT)]
+
+    def fill(
+        self,
+        context: Mapping[str, str],
+        arguments: Mapping[str, Any] | None = None,
+        write: Callable[[str, Any], str] = lambda _, value: jsonio.as_text(value),
+    ) -> str:
+        """Replace each field by `write(name, value)`. Without `arguments`, only the context's fields are fields."""
+
+        def replace(field: re.Match[str]) -> str:
+            name = field[1]
+            if not name.startswith(_CONTEXT):
+                return field[0] if arguments is None else write(name, lookup(arguments, name))
+            if (key := name.removeprefix(_CONTEXT)) not in context:
+                raise Refused(Kind.SCHEMA, f"This tool needs {key!r} in the request's Callgate-Context header.")
+            return write(name, context[key])
+
+        return _FIELD.sub(replace, self.text) if self.context or self.arguments else self.text
+
+
+def lookup(arguments: Mapping[str, Any], name: str) -> Any:
+    """The argument of that name, or None. Dots reach into objects: `body.order_id`."""
+    if name in arguments:
+        return arguments[name]
+    value: Any = arguments
+    for step in name.split("."):
+        value = value.get(step) if isinstance(value, Mapping) else None
+    return value

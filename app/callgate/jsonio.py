@@ -1,0 +1,54 @@
+"""Strict JSON, in and out. Integers of any size and text in any script pass unchanged."""
+
+import codecs
+import json
+from typing import Any
+
+import jiter
+from pydantic_core import to_json
+
+
+def loads(data: bytes) -> Any:
+    """Parse JSON. Raises ValueError, naming the place, also for NaN, a repeated member or nesting over 200 deep."""
+    return jiter.from_json(data.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False, catch_duplicate_keys=True)
+
+
+def dumps(value: Any) -> bytes:
+    """Write JSON on one line. Raises ValueError for what JSON cannot hold, such as the infinity read from `1e999`."""
+    data = to_json(value)
+    if b"Infinity" in data or b"NaN" in data:  # mostly inside a string, which only a parser can tell
+        jiter.from_json(data, allow_inf_nan=False)
+    return data
+
+
+def compact(data: bytes) -> bytes:
+    """Check that `data` is JSON and put it on one line, leaving every number as it was written."""
+    data = data.removeprefix(codecs.BOM_UTF8)
+    jiter.from_json(data, allow_inf_nan=False, cache_mode="none")
+    return data.translate(None, b"\r\n")
+
+
+def canonical(value: Any) -> bytes:
+    """One spelling per value, whatever the order of its members or the form of its whole numbers.
+
+    Digests of this are stored in Redis, so it must never change.
+    """
+    return _encode_sorted(_whole_numbers(value)).encode()
+
+
+def as_text(value: Any) -> str:
+    """A value as it is written into a URL, a form or a name: a string as it is, anything else as JSON."""
+    return value if isinstance(value, str) else dumps(_whole_numbers(value)).decode()
+
+
+_encode_sorted = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular=False).encode
+
+
+def _whole_numbers(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _whole_numbers(member) for name, member in value.items()}
+    if isinstance(value, list):
+        return [_whole_numbers(item) for item in value]
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return value

@@ -1,0 +1,159 @@
+"""The words that all parts share: a call, who makes it, and how it ended."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+from callgate import jsonio
+
+
+class Kind(StrEnum):
+    NOT_FOUND = "not_found"
+    SCHEMA = "schema"
+    CONFLICT = "conflict"
+    TOOL_ERROR = "tool_error"
+    TIMEOUT = "timeout"
+    TRANSIENT = "transient"
+    INTERNAL = "internal"
+    BUDGET_EXCEEDED = "budget_exceeded"
+    CIRCUIT_OPEN = "circuit_open"
+    RATE_LIMITED = "rate_limited"
+    DEPENDENCY_FAILED = "dependency_failed"
+    CANCELLED = "cancelled"
+    OUTCOME_UNKNOWN = "outcome_unknown"
+
+    @property
+    def jsonrpc_code(self) -> int:
+        return {Kind.NOT_FOUND: -32601, Kind.SCHEMA: -32602, Kind.CONFLICT: -32602}.get(self, -32603)
+
+
+@dataclass(frozen=True, slots=True)
+class Error:
+    """Why a call failed. `message` is for a model to act on: no secret, internal address or traceback."""
+
+    kind: Kind
+    message: str
+    may_have_run: bool = False
+    http_status: int | None = None
+    retry_after_ms: int | None = None
+
+    def fields(self) -> dict[str, Any]:
+        known = {"http_status": self.http_status, "retry_after_ms": self.retry_after_ms}
+        return {
+            "kind": self.kind,
+            "message": self.message,
+            "jsonrpc_code": self.kind.jsonrpc_code,
+            "may_have_run": self.may_have_run,
+            **{name: value for name, value in known.items() if value is not None},
+        }
+
+
+class Refused(Exception):
+    """A call cannot go on to its next attempt."""
+
+    def __init__(self, kind: Kind, message: str, *, retry_after_ms: int | None = None) -> None:
+        super().__init__(message)
+        self.error = Error(kind, message, retry_after_ms=retry_after_ms)
+
+
+@dataclass(slots=True)
+class Outcome:
+    """How an attempt or a call ended. Values are JSON on one line, written once and then only copied."""
+
+    result: bytes = b"null"
+    error: Error | None = None
+    content: bytes | None = None
+    """An MCP server's content blocks."""
+    cause: str | None = None
+    """A hint for the operator's log, such as an exception's type and line. It holds no argument or result."""
+
+    @property
+    def size(self) -> int:
+        return len(self.result) + len(self.content or b"")
+
+
+@dataclass(slots=True)
+class Call:
+    id: str
+    index: int
+    name: str
+    arguments: Any = None
+    """An object, or JSON text holding one; None and "" mean {}."""
+    idempotency_key: str | None = None
+    timeout_ms: int | None = None
+    depends_on: Sequence[str] = ()
+    refusal: Error | None = None
+    """Set on a call that is known to be unfit to run, such as one cut off mid-stream. It is answered with this."""
+
+
+@dataclass(slots=True)
+class Result:
+    """The one answer to a call. Times are milliseconds from the batch's arrival."""
+
+    call: Call
+    outcome: Outcome
+    replayed: bool = False
+    key_digest: str | None = None
+    started_ms: float = 0.0
+    duration_ms: float = 0.0
+    attempts_ms: Sequence[Sequence[float]] = ()
+    """The start and the end of each attempt."""
+    waited_for: str | None = None
+    """The id of the call whose answer let this one start."""
+
+    def encode(self) -> bytes:
+        call, outcome, attempts = self.call, self.outcome, len(self.attempts_ms)
+        fields: dict[str, Any] = {
+            "id": call.id,
+            "index": call.index,
+            "name": call.name,
+            "status": "error" if outcome.error else "ok",
+            "attempts": attempts,
+            "replayed": self.replayed,
+            "started_ms": self.started_ms,
+            "duration_ms": self.duration_ms,
+            "attempts_ms": self.attempts_ms,
+        }
+        if self.key_digest:
+            fields["key_digest"] = self.key_digest
+        if self.waited_for is not None:
+            fields["waited_for"] = self.waited_for
+        if outcome.error:
+            fields["error"] = outcome.error.fields() | {"attempts": attempts}
+        parts = [jsonio.dumps(fields)[:-1]]
+        if not outcome.error:
+            parts += b',"result":', outcome.result
+        if outcome.content is not None:
+            parts += b',"content":', outcome.content
+        return b"".join([*parts, b"}"])
+
+
+@dataclass(slots=True)
+class Event:
+    """One entry of a batch's stream. It has an `id` if it is stored, and can then be resumed from."""
+
+    name: str
+    data: bytes
+    id: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Identity:
+    """A configured client, or the one nameless client of a gateway that has none."""
+
+    name: str = ""
+    tools: Sequence[str] | None = None
+    """Patterns of the tools that exist for it; None for all."""
+    admin: bool = True
+
+
+@dataclass(slots=True)
+class Caller:
+    """What a request says about itself, apart from its calls."""
+
+    client: Identity = field(default_factory=Identity)
+    context: Mapping[str, str] = field(default_factory=dict)
+    request_key: str | None = None
+    trace: Mapping[str, str] = field(default_factory=dict)
+    """W3C trace context headers."""
