@@ -103,7 +103,9 @@ class _Expansion:
             return value
         if self._offline:
             return _stand_in(name, place) if match.start() == 0 else "1"
-        self.faults.append(self._source.fault(place, f"the variable {name} is not set. Set it, or write ${{{name}:-default}}"))
+        self.faults.append(
+            self._source.fault(place, f"the variable {name} is not set. Set it, or write ${{{name}:-default}}")
+        )
         return ""
 
 

@@ -18,6 +18,11 @@ class Template:
         self.arguments = [name for name in fields if not name.startswith(_CONTEXT)]
         self.context = [name.removeprefix(_CONTEXT) for name in fields if name.startswith(_CONTEXT)]
 
+    @staticmethod
+    def split(text: str) -> list[str]:
+        """Literal text and the names of fields, in turns."""
+        return _FIELD.split(text)
+
     def fill(
         self,
         context: Mapping[str, str],

@@ -1,0 +1,77 @@
+"""`type: http`: endpoints that the configuration describes one by one."""
+
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import parse_qsl, quote
+
+from callgate import jsonio
+from callgate.backends.base import Backend, Catalog, Operation, Send
+from callgate.backends.http.encoding import escape, pairs, path_value
+from callgate.backends.http.sender import Request, Sender
+from callgate.config import Config
+from callgate.config.backends import HttpConfig, HttpToolConfig
+from callgate.config.template import Template
+
+
+class HttpBackend(Backend):
+    def __init__(self, name: str, config: Config) -> None:
+        super().__init__(name, config)
+        section = config.backends[name]
+        assert isinstance(section, HttpConfig)
+        self._sender = Sender(section.base_url, section.headers, section.query, config.limits.max_result_bytes)
+        self._catalog = Catalog([self._operation(name, tool) for name, tool in section.tools.items()])
+
+    def catalog(self) -> Catalog:
+        return self._catalog
+
+    @property
+    def problem(self) -> str | None:
+        return self._sender.problem
+
+    async def close(self) -> None:
+        await self._sender.close()
+
+    def _operation(self, name: str, tool: HttpToolConfig) -> Operation:
+        endpoint = _Endpoint(tool)
+
+        def prepare(arguments: dict[str, Any], context: Mapping[str, str]) -> Send:
+            return self._sender.prepare(endpoint.request(arguments, context), context)
+
+        schema = tool.input_schema or endpoint.implied_schema()
+        return Operation(name, tool.description or "", schema, prepare, tool, method=tool.method)
+
+
+class _Endpoint:
+    """Turns arguments into a request: those that the path names go there, the rest into the query or the body."""
+
+    def __init__(self, tool: HttpToolConfig) -> None:
+        path, _, query = tool.path.partition("?")
+        self._tool = tool
+        self._path = Template(("/" if path[:1] not in "/" else "") + _escape_literals(path))
+        self._query = {name: Template(value) for name, value in parse_qsl(query, keep_blank_values=True)}
+        self._named = {name for template in (self._path, *self._query.values()) for name in template.arguments}
+
+    def implied_schema(self) -> dict[str, Any]:
+        """Any object, with what the path needs spelled out for the model."""
+        if not (names := self._path.arguments):
+            return {"type": "object"}
+        return {"type": "object", "properties": {name: {} for name in names}, "required": sorted(set(names))}
+
+    def request(self, arguments: dict[str, Any], context: Mapping[str, str]) -> Request:
+        method, path = self._tool.method, self._path.fill(context, arguments, path_value)
+        query = [(escape(name), escape(value.fill(context, arguments))) for name, value in self._query.items()]
+        rest = {name: value for name, value in arguments.items() if name not in self._named}
+        if method in ("GET", "HEAD", "DELETE"):
+            free = (name for name in rest if name.partition("[")[0] not in self._query)
+            return Request(
+                method, path, query + [pair for name in free for pair in pairs(name, rest[name], repeat=True)]
+            )
+        if self._tool.encoding == "form":
+            form = "&".join("=".join(pair) for name, value in rest.items() for pair in pairs(name, value))
+            return Request(method, path, query, {"Content-Type": "application/x-www-form-urlencoded"}, form.encode())
+        return Request(method, path, query, {"Content-Type": "application/json"}, jsonio.dumps(rest))
+
+
+def _escape_literals(path: str) -> str:
+    parts = Template.split(path)
+    return "".join(f"{{{part}}}" if index % 2 else quote(part, "/%:@!$&'()*+,;=") for index, part in enumerate(parts))

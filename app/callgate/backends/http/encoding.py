@@ -1,0 +1,43 @@
+"""Writing arguments into a path, a query, a form or a header so that they stay data."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import quote
+
+from callgate import jsonio
+from callgate.model import Kind, Refused
+
+_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
+
+
+def escape(value: Any) -> str:
+    return quote(jsonio.as_text(value), safe="")
+
+
+def path_value(name: str, value: Any) -> str:
+    if value is None or value in ("", ".", ".."):
+        raise Refused(Kind.SCHEMA, f"{name!r} is part of a path, so it cannot be missing, empty, '.' or '..'.")
+    return escape(value)
+
+
+def header_value(name: str, value: Any) -> str:
+    if _CONTROL.search(text := jsonio.as_text(value)):
+        raise Refused(Kind.SCHEMA, f"{name!r} goes into a header, so it cannot hold a line break or control character.")
+    return text
+
+
+def pairs(name: str, value: Any, *, repeat: bool = False) -> Iterator[tuple[str, str]]:
+    """The escaped fields for one argument, nested with brackets. A null is left out.
+
+    With `repeat`, a list of plain values is `a=1&a=2`, as queries have it, rather than `a[0]=1&a[1]=2`.
+    """
+    if isinstance(value, dict):
+        for key, member in value.items():
+            yield from pairs(f"{name}[{key}]", member, repeat=repeat)
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            plain = repeat and not isinstance(item, dict | list)
+            yield from pairs(name if plain else f"{name}[{index}]", item, repeat=repeat)
+    elif value is not None:
+        yield escape(name), escape(value)

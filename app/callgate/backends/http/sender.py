@@ -1,0 +1,141 @@
+"""One HTTP request to a backend, sent once, and what came of it."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from urllib.parse import unquote
+
+import aiohttp
+from yarl import URL
+
+from callgate import jsonio
+from callgate.backends.base import Attempt, Send, failure, too_large
+from callgate.backends.http.encoding import escape, header_value
+from callgate.backends.http.statuses import status_error
+from callgate.config.template import Template
+from callgate.model import Kind, Outcome
+
+_IDLE_S = 4  # servers commonly close at 5 s, and a write sent as they do so is left uncertain
+_CONNECT_S = 10
+_REFUSAL_BYTES = 16_384
+_DOWN_S = 60
+
+
+@dataclass(slots=True)
+class Request:
+    """What a call's arguments became. `path` and `query` are already escaped."""
+
+    method: str
+    path: str
+    query: Sequence[tuple[str, str]] = ()
+    headers: Mapping[str, str] = field(default_factory=dict)
+    body: bytes | None = None
+
+
+class Sender:
+    """Holds a backend's address, credentials and connections. What is configured wins over any argument."""
+
+    def __init__(self, base_url: str, headers: Mapping[str, str], query: Mapping[str, str], max_bytes: int) -> None:
+        base = URL(base_url)
+        self._base = str(base.with_query(None).with_fragment(None)).rstrip("/")
+        self._bare_path = "/" if base.path.endswith("/") else ""
+        self._headers = {name.title(): Template(value) for name, value in headers.items()}
+        self._query = {name: Template(value) for name, value in {**base.query, **query}.items()}
+        self._max_bytes = max_bytes
+        self._unreachable_at: float | None = None
+
+    @property
+    def problem(self) -> str | None:
+        """Nothing probes an HTTP backend, so it counts as down only for a while after a connection failed."""
+        recent = self._unreachable_at is not None and time.monotonic() - self._unreachable_at < _DOWN_S
+        return "The last attempt made no connection." if recent else None
+
+    def prepare(self, request: Request, context: Mapping[str, str]) -> Send:
+        headers = {name.title(): value for name, value in request.headers.items()}
+        for name, template in self._headers.items():
+            headers[name] = template.fill(context, write=header_value)
+        query = [f"{name}={value}" for name, value in request.query if not self._is_configured(name)]
+        query += (f"{escape(name)}={escape(template.fill(context))}" for name, template in self._query.items())
+        url = self._base + (request.path or self._bare_path) + ("?" + "&".join(query) if query else "")
+        return partial(self._send, request.method, URL(url, encoded=True), headers, request.body)
+
+    async def close(self) -> None:
+        if "_session" in vars(self):
+            await self._session.close()
+
+    def _is_configured(self, escaped_name: str) -> bool:
+        name = unquote(escaped_name)
+        return name in self._query or name.partition("[")[0] in self._query
+
+    @cached_property
+    def _session(self) -> aiohttp.ClientSession:
+        session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_S),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_S),
+            headers={"User-Agent": "callgate"},
+        )
+        session._retry_connection = False  # else it resends a GET, PUT or DELETE whose connection dies
+        return session
+
+    async def _send(
+        self, method: str, url: URL, headers: dict[str, str], body: bytes | None, attempt: Attempt
+    ) -> Outcome:
+        headers = {**headers, **attempt.trace}
+        if attempt.idempotency_key:
+            headers["Idempotency-Key"] = attempt.idempotency_key
+        try:
+            async with self._session.request(method, url, headers=headers, data=body, allow_redirects=False) as answer:
+                self._unreachable_at = None
+                if not 200 <= answer.status < 300:
+                    return await _refusal(answer, attempt)
+                data = await _read(answer, self._max_bytes)
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+            self._unreachable_at = time.monotonic()
+            return failure(Kind.TRANSIENT, "The backend could not be reached.", may_have_run=False, cause=_name(error))
+        except (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError) as error:
+            if isinstance(error.__cause__, aiohttp.http_exceptions.ContentEncodingError):
+                return _unreadable(error)
+            message = "The connection to the backend was lost after the call was sent."
+            return failure(Kind.TRANSIENT, message, may_have_run=True, cause=_name(error))
+        except aiohttp.ClientError as error:
+            return _unreadable(error)
+        return too_large(self._max_bytes) if len(data) > self._max_bytes else _result(answer, data)
+
+
+async def _read(answer: aiohttp.ClientResponse, limit: int) -> bytes:
+    """The body, or as much of it as shows that it is over `limit`."""
+    chunks, size = [], 0
+    while size <= limit and (chunk := await answer.content.readany()):
+        chunks.append(chunk)
+        size += len(chunk)
+    return b"".join(chunks)
+
+
+async def _refusal(answer: aiohttp.ClientResponse, attempt: Attempt) -> Outcome:
+    try:
+        words = (await _read(answer, _REFUSAL_BYTES))[:_REFUSAL_BYTES].decode(answer.charset or "utf-8", "replace")
+    except (aiohttp.ClientError, LookupError):
+        words = ""  # the status has already said what happened
+    return Outcome(error=status_error(answer.status, attempt, words, answer.headers.get("Retry-After")))
+
+
+def _result(answer: aiohttp.ClientResponse, data: bytes) -> Outcome:
+    if not data:
+        return Outcome()
+    try:
+        if not answer.content_type.endswith(("/json", "+json")):
+            return Outcome(jsonio.dumps(data.decode(answer.charset or "utf-8-sig")))
+        return Outcome(jsonio.compact(data.decode(answer.charset).encode() if answer.charset else data))
+    except (ValueError, LookupError) as error:
+        return _unreadable(error)
+
+
+def _unreadable(error: Exception) -> Outcome:
+    message = "The backend's answer is unreadable: it is not the JSON or text that it claims to be."
+    return failure(Kind.INTERNAL, message, may_have_run=True, cause=_name(error))
+
+
+def _name(error: Exception) -> str:
+    return type(error).__name__

@@ -1,0 +1,40 @@
+"""What an HTTP status other than 2xx says about an attempt."""
+
+import math
+import time
+from email.utils import mktime_tz, parsedate_tz
+
+from callgate.backends.base import Attempt
+from callgate.model import Error, Kind
+
+
+def status_error(status: int, attempt: Attempt, words: str = "", retry_after: str | None = None) -> Error:
+    """`words` is the answer's body. Only a refusal's is passed on: a crash's may hold a traceback or an address."""
+    not_run = status in attempt.policy.not_run_statuses
+    kind, message = _meaning(status, attempt, not_run)
+    if kind is Kind.TOOL_ERROR and words.strip():
+        message = f"{message[:-1]}: {words.strip()}"
+    return Error(kind, message, not not_run, status, _wait_ms(retry_after) if retry_after else None)
+
+
+def _meaning(status: int, attempt: Attempt, not_run: bool) -> tuple[Kind, str]:
+    if status == 401:
+        return Kind.INTERNAL, "The backend refused the gateway's credential (HTTP 401). An operator must mend this."
+    if status == 409 and attempt.number > 1 and attempt.policy.backend_dedupes:
+        return Kind.TRANSIENT, "The backend is still working on an earlier attempt of this call (HTTP 409)."
+    if status in (408, 502, 503, 504) or (not_run and (status == 429 or status >= 500)):
+        return Kind.TRANSIENT, f"The backend is busy or unavailable (HTTP {status})."
+    if 400 <= status < 500:
+        return Kind.TOOL_ERROR, f"The tool refused the call (HTTP {status})."
+    if 300 <= status < 400:
+        return Kind.INTERNAL, f"The backend answered with a redirect (HTTP {status}), which is not followed."
+    return Kind.INTERNAL, f"The backend failed (HTTP {status})."
+
+
+def _wait_ms(retry_after: str) -> int | None:
+    """Seconds or a date. Anything else is ignored."""
+    try:
+        date = parsedate_tz(retry_after)
+        return max(0, math.ceil((mktime_tz(date) - time.time() if date else float(retry_after)) * 1000))
+    except (ValueError, OverflowError):
+        return None

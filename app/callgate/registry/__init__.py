@@ -1,0 +1,6 @@
+"""The tools that a gateway serves: each one's schema, policy and backend."""
+
+from callgate.registry.registry import Registry
+from callgate.registry.tool import Tool
+
+__all__ = ["Registry", "Tool"]

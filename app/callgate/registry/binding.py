@@ -1,0 +1,71 @@
+"""`bind`: arguments that the caller's context fills and the model never sees. Dots reach into objects."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+from urllib.parse import unquote
+
+from jsonpointer import resolve_pointer
+
+from callgate import jsonio
+from callgate.config.template import Template
+
+_MAX_DEPTH = 32
+
+
+class Binding:
+    def __init__(self, bind: Mapping[str, str], schema: dict[str, Any]) -> None:
+        self._root = schema
+        self._fields: list[tuple[Sequence[str], Template, bool]] = []
+        self.schema = schema
+        """The schema without the bound arguments."""
+        for name, text in bind.items():
+            path = [name] if name in schema.get("properties", {}) else name.split(".")
+            hidden: list[Any] = []
+            self.schema = self._without(self.schema, path, hidden)
+            self._fields.append((path, Template(text), any(map(self._is_not_text, hidden))))
+
+    def apply(self, arguments: dict[str, Any], context: Mapping[str, str]) -> dict[str, Any]:
+        for path, template, parse in self._fields:
+            value: Any = template.fill(context)
+            if parse:
+                with contextlib.suppress(ValueError):  # validation then names the fault
+                    value = jsonio.loads(value.encode())
+            arguments = _with(arguments, path, value)
+        return arguments
+
+    def _without(self, schema: Any, path: Sequence[str], hidden: list[Any], depth: int = 0) -> Any:
+        if not isinstance(schema, dict) or depth > _MAX_DEPTH:
+            return schema
+        schema, (name, *rest) = self._inline(schema), path
+        for keyword in schema.keys() & {"allOf", "anyOf", "oneOf"}:
+            schema[keyword] = [self._without(part, path, hidden, depth + 1) for part in schema[keyword]]
+        if name in schema.get("properties", {}):
+            properties = schema["properties"] = dict(schema["properties"])
+            if rest:
+                properties[name] = self._without(properties[name], rest, hidden)
+            else:
+                hidden.append(properties.pop(name))
+        if not rest and name in schema.get("required", ()):
+            schema["required"] = [other for other in schema["required"] if other != name]
+        return schema
+
+    def _inline(self, schema: dict[str, Any]) -> dict[str, Any]:
+        """A copy, with what its `$ref` points at, since other places may share that."""
+        reference = schema.get("$ref", "")
+        target = resolve_pointer(self._root, unquote(reference[1:]), None) if reference.startswith("#/") else None
+        if not isinstance(target, dict):
+            return dict(schema)
+        return target | {keyword: value for keyword, value in schema.items() if keyword != "$ref"}
+
+    def _is_not_text(self, schema: Any) -> bool:
+        kinds = self._inline(schema).get("type", "string") if isinstance(schema, dict) else "string"
+        return "string" not in kinds
+
+
+def _with(arguments: Any, path: Sequence[str], value: Any) -> dict[str, Any]:
+    name, *rest = path
+    members = arguments if isinstance(arguments, dict) else {}
+    # A form or a query would read `customer[id]` as part of `customer`.
+    kept = {key: member for key, member in members.items() if not key.startswith(f"{name}[")}
+    return kept | {name: _with(members.get(name), rest, value) if rest else value}

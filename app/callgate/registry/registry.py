@@ -1,0 +1,100 @@
+"""All tools of all backends, by name, as each client may see them."""
+
+import asyncio
+from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
+from graphlib import CycleError, TopologicalSorter
+from pkgutil import resolve_name
+
+from callgate.backends.base import Backend
+from callgate.config import Config, ConfigError
+from callgate.config.backends import ImportedConfig
+from callgate.config.faults import Place
+from callgate.model import Identity
+from callgate.registry.secrets import scrubber
+from callgate.registry.tool import Tool, UnfitTool
+
+_BACKENDS = {  # imported when used: the MCP SDK alone takes a second
+    "http": "callgate.backends.http.backend:HttpBackend",
+    "python": "callgate.backends.python:PythonBackend",
+    "mcp": "callgate.backends.mcp.backend:McpBackend",
+    "openapi": "callgate.backends.openapi.backend:OpenApiBackend",
+}
+
+
+class Registry:
+    def __init__(self, config: Config) -> None:
+        """Reaches no backend. Raises `ConfigError`."""
+        self.config = config
+        self.backends: dict[str, Backend] = {
+            name: resolve_name(_BACKENDS[section.type])(name, config) for name, section in config.backends.items()
+        }
+        self.tools: dict[str, Tool] = {}
+        self.skipped: dict[str, dict[str, str]] = {name: {} for name in self.backends}
+        """For each backend, what could not be made a tool, with the reason."""
+        self.scrub = scrubber(config)
+        self._views: dict[str, dict[str, Tool]] = {}
+        self._faults: dict[str, list[str]] = {}
+        for name in self.backends:
+            self._load(name)
+        self._verify(reached=False)
+
+    async def start(self) -> None:
+        """Try each imported backend once; those that are down are added later. Raises `ConfigError`."""
+        starts = (backend.start(lambda name=name: self._load(name)) for name, backend in self.backends.items())
+        for raised in await asyncio.gather(*starts, return_exceptions=True):
+            if raised is not None:
+                raise raised
+        self._verify(reached=True)
+
+    async def close(self) -> None:
+        await asyncio.gather(*(backend.close() for backend in self.backends.values()))
+
+    def visible_to(self, client: Identity) -> Mapping[str, Tool]:
+        if client.tools is None:
+            return self.tools
+        if client.name not in self._views:
+            allowed = (name for name in self.tools if any(fnmatchcase(name, pattern) for pattern in client.tools or ()))
+            self._views[client.name] = {name: self.tools[name] for name in allowed}
+        return self._views[client.name]
+
+    def _load(self, backend: str) -> None:
+        """Replace one backend's tools. A name that another backend has stays with that one."""
+        catalog = self.backends[backend].catalog()
+        tools = {name: tool for name, tool in self.tools.items() if tool.backend != backend}
+        skipped = self.skipped[backend] = dict(catalog.skipped)
+        faults = self._faults[backend] = []
+        for operation in catalog.operations:
+            place: Place = ("backends", backend, "tools", operation.name)
+            try:
+                if other := tools.get(operation.name):
+                    raise UnfitTool(
+                        "", f"is also a tool of `{other.backend}`. Rename one, or use `prefix` or `exclude`"
+                    )
+                tools[operation.name] = Tool(operation, backend, self.config)
+            except UnfitTool as unfit:
+                skipped[operation.name] = f"{unfit.key} {unfit}".strip()
+                theirs = unfit.key == "input_schema" and not operation.settings.input_schema
+                if not (theirs and isinstance(self.config.backends[backend], ImportedConfig)):
+                    faults.append(self.config.source.fault((*place, unfit.key) if unfit.key else place, str(unfit)))
+        self.tools, self._views = tools, {}
+
+    def _verify(self, *, reached: bool) -> None:
+        faults = [fault for found in self._faults.values() for fault in found]
+        if faults := faults or list(self._order_faults(reached)):
+            raise ConfigError(faults)
+
+    def _order_faults(self, reached: bool) -> Iterator[str]:
+        def fault(tool: Tool, cause: str) -> str:
+            return self.config.source.fault(("backends", tool.backend, "tools", tool.name, "after"), cause)
+
+        imported = (self.backends[name] for name, it in self.config.backends.items() if isinstance(it, ImportedConfig))
+        if all(not backend.problem and (reached or backend.catalog().operations) for backend in imported):
+            for tool in self.tools.values():
+                for name in set(tool.policy.after) - self.tools.keys():
+                    yield fault(tool, f"names `{name}`, which is no tool. Correct or remove it")
+        try:
+            TopologicalSorter({name: tool.policy.after for name, tool in self.tools.items()}).prepare()
+        except CycleError as error:
+            cycle = error.args[1][::-1]
+            yield fault(self.tools[cycle[0]], f"makes a cycle: {' after '.join(cycle)}. Remove one of these rules")

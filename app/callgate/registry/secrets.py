@@ -1,0 +1,32 @@
+"""Keeping credentials and addresses out of messages, where a backend's refusal may have echoed them."""
+
+import re
+from collections.abc import Callable, Iterator
+from functools import partial
+from urllib.parse import quote, urlsplit
+
+from callgate.config import Config
+
+_MIN_CHARS = 6  # shorter values are more often ports and words than secrets
+_PUBLIC_HEADERS = {"accept", "accept-language", "content-type", "user-agent"}
+
+
+def scrubber(config: Config) -> Callable[[str], str]:
+    secrets = {secret for secret in _candidates(config) if len(secret) >= _MIN_CHARS}
+    secrets |= {quote(secret, safe="") for secret in secrets}
+    pattern = "|".join(re.escape(secret) for secret in sorted(secrets, key=len, reverse=True))
+    return partial(re.compile(pattern).sub, "[redacted]") if secrets else str
+
+
+def _candidates(config: Config) -> Iterator[str]:
+    yield from config.source.variables
+    for client in (config.clients or {}).values():
+        yield from client.api_key
+    for backend in config.backends.values():
+        for name, value in (getattr(backend, "headers", {}) | getattr(backend, "query", {})).items():
+            if name.lower() not in _PUBLIC_HEADERS:
+                yield value.rpartition(" ")[2]  # without `Bearer`
+        for url in filter(None, (getattr(backend, key, None) for key in ("base_url", "url"))):
+            parts = urlsplit(url)
+            yield parts.password or ""
+            yield parts.netloc.rpartition("@")[2]

@@ -1,0 +1,88 @@
+"""A tool: a backend's operation, with its policy and limits."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from callgate.backends.base import Operation, Send
+from callgate.config import Config
+from callgate.config.backends import HttpConfig, ImportedConfig, OpenApiConfig
+from callgate.config.policy import resolve
+from callgate.config.template import Template
+from callgate.registry.binding import Binding
+from callgate.registry.validation import Validator
+
+
+class UnfitTool(ValueError):
+    """An operation and its policy do not make a tool. `key` is the setting at fault."""
+
+    def __init__(self, key: str, cause: str) -> None:
+        super().__init__(cause)
+        self.key = key
+
+
+class Tool:
+    def __init__(self, operation: Operation, backend: str, config: Config) -> None:
+        section = config.backends[backend]
+        self.name = operation.name
+        self.description = operation.description
+        self.method = operation.method
+        self.backend = backend
+        self.settings = operation.settings
+        self.backend_settings = section
+        self.policy = policy = resolve(
+            dict(operation.hints),
+            config.defaults.stated(),
+            section.stated(),
+            operation.settings.stated(),
+            origin="imported" if isinstance(section, ImportedConfig) else "declared",
+        )
+        self.is_write = not (policy.idempotent or policy.backend_dedupes)
+        """Whether a second run could do harm. Any other tool is repeatable."""
+        self.resource = Template(policy.resource) if policy.resource else None
+
+        if policy.backend_dedupes and not isinstance(section, HttpConfig | OpenApiConfig):
+            raise UnfitTool("backend_dedupes", "works only on http and openapi backends. Set it to false here")
+        schema = {"type": "object"} | operation.input_schema
+        try:
+            self._validator = Validator(schema)
+        except ValueError as error:
+            raise UnfitTool("input_schema", f"is not a usable JSON Schema: {error}. Correct it there") from error
+        if "object" not in schema["type"]:
+            raise UnfitTool("input_schema", "must describe an object, as arguments are one. Write `type: object`")
+        self._binding = Binding(policy.bind, schema)
+        self._prepare = operation.prepare
+        self.input_schema = self._binding.schema
+        """The schema that the model sees."""
+        self._check_names(schema)
+
+    def bind(self, arguments: dict[str, Any], context: Mapping[str, str]) -> dict[str, Any]:
+        return self._binding.apply(arguments, context)
+
+    def prepare(self, arguments: dict[str, Any], context: Mapping[str, str]) -> Send:
+        """Validate bound arguments and make them ready to send. Raises `Refused`."""
+        self._validator.check(arguments)
+        return self._prepare(arguments, context)
+
+    def describe(self) -> dict[str, Any]:
+        policy = self.policy
+        return {
+            "name": self.name,
+            "description": self.description,
+            "input_schema": self.input_schema,
+            "read_only": policy.read_only,
+            "idempotent": policy.idempotent,
+            "backend_dedupes": policy.backend_dedupes,
+            "parallel_safe": policy.parallel_safe,
+            "start_early": policy.start_early,
+        }
+
+    def _check_names(self, schema: dict[str, Any]) -> None:
+        """A misspelt name would silently leave a call without its key or its resource."""
+        if schema.get("additionalProperties") is not False or "patternProperties" in schema:
+            return
+        known = schema.get("properties", {})
+        used = {"key_from": self.policy.key_from, "resource": self.resource.arguments if self.resource else ()}
+        for key, names in (used | {"bind": list(self.policy.bind)}).items():
+            for name in names:
+                if key in self.settings.model_fields_set and name not in known and name.split(".")[0] not in known:
+                    raise UnfitTool(key, f"names `{name}`, which is no argument. Use one of: {', '.join(known)}")
