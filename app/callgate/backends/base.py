@@ -45,6 +45,8 @@ class Operation:
     """Policy keys that the backend's own description implies. Any that the configuration states win."""
     method: str | None = None
     """The HTTP method, for the audit."""
+    output_schema: dict[str, Any] | None = None
+    """An MCP tool's own, which /mcp passes on. Results are not checked against it."""
 
 
 @dataclass(frozen=True)

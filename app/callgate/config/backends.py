@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from callgate.config.policy import Count, LimitedPolicy, Names
 
 TOOL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
+HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
 
 
 def _tool_name(name: str) -> str:
@@ -25,7 +26,7 @@ def _url(url: str) -> str:
 
 
 def _header_name(name: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+", name):
+    if not HEADER_NAME.fullmatch(name):
         raise ValueError("is not a header name. Use letters, digits and -")
     return name
 
@@ -109,9 +110,13 @@ class McpConfig(ImportedConfig):
 
 class OpenApiConfig(ImportedConfig):
     type: Literal["openapi"]
-    spec: str
+    spec: Annotated[str, AfterValidator(lambda spec: _url(spec) if "://" in spec else spec)]
     base_url: Url | None = None
     query: dict[str, Text] = {}
+
+    @property
+    def spec_is_url(self) -> bool:
+        return "://" in self.spec
 
 
 BackendConfig = Annotated[HttpConfig | PythonConfig | McpConfig | OpenApiConfig, Field(discriminator="type")]

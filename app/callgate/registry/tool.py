@@ -26,6 +26,7 @@ class Tool:
         self.name = operation.name
         self.description = operation.description
         self.method = operation.method
+        self.output_schema = operation.output_schema
         self.backend = backend
         self.settings = operation.settings
         self.backend_settings = section

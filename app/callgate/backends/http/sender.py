@@ -90,7 +90,7 @@ class Sender:
                 self._unreachable_at = None
                 if not 200 <= answer.status < 300:
                     return await _refusal(answer, attempt)
-                data = await _read(answer, self._max_bytes)
+                data = await read_body(answer, self._max_bytes)
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             self._unreachable_at = time.monotonic()
             return failure(Kind.TRANSIENT, "The backend could not be reached.", may_have_run=False, cause=_name(error))
@@ -104,7 +104,7 @@ class Sender:
         return too_large(self._max_bytes) if len(data) > self._max_bytes else _result(answer, data)
 
 
-async def _read(answer: aiohttp.ClientResponse, limit: int) -> bytes:
+async def read_body(answer: aiohttp.ClientResponse, limit: int) -> bytes:
     """The body, or as much of it as shows that it is over `limit`."""
     chunks, size = [], 0
     while size <= limit and (chunk := await answer.content.readany()):
@@ -115,7 +115,7 @@ async def _read(answer: aiohttp.ClientResponse, limit: int) -> bytes:
 
 async def _refusal(answer: aiohttp.ClientResponse, attempt: Attempt) -> Outcome:
     try:
-        words = (await _read(answer, _REFUSAL_BYTES))[:_REFUSAL_BYTES].decode(answer.charset or "utf-8", "replace")
+        words = (await read_body(answer, _REFUSAL_BYTES))[:_REFUSAL_BYTES].decode(answer.charset or "utf-8", "replace")
     except (aiohttp.ClientError, LookupError):
         words = ""  # the status has already said what happened
     return Outcome(error=status_error(answer.status, attempt, words, answer.headers.get("Retry-After")))
