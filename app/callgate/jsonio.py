@@ -13,6 +13,11 @@ def loads(data: bytes) -> Any:
     return jiter.from_json(data.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False, catch_duplicate_keys=True)
 
 
+def load_result(data: bytes) -> Any:
+    """Parse what `compact` let through. Of a repeated member, the last one counts."""
+    return jiter.from_json(data)
+
+
 def dumps(value: Any) -> bytes:
     """Write JSON on one line. Raises ValueError for what JSON cannot hold, such as the infinity read from `1e999`."""
     data = to_json(value)

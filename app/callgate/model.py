@@ -1,5 +1,6 @@
 """The words that all parts share: a call, who makes it, and how it ended."""
 
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -55,6 +56,12 @@ class Refused(Exception):
     def __init__(self, kind: Kind, message: str, *, retry_after_ms: int | None = None) -> None:
         super().__init__(message)
         self.error = Error(kind, message, retry_after_ms=retry_after_ms)
+
+    @classmethod
+    def because(cls, error: Error) -> "Refused":
+        refused = cls(error.kind, error.message)
+        refused.error = error
+        return refused
 
 
 @dataclass(slots=True)
@@ -136,6 +143,9 @@ class Event:
     name: str
     data: bytes
     id: int | None = None
+    answers: int | None = None
+    """For a result, its call's index. With `ok`, this spares readers the parsing of `data`."""
+    ok: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -157,3 +167,4 @@ class Caller:
     request_key: str | None = None
     trace: Mapping[str, str] = field(default_factory=dict)
     """W3C trace context headers."""
+    arrived: float = field(default_factory=time.monotonic)

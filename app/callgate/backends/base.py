@@ -1,7 +1,7 @@
 """What the registry and the dispatcher ask of a backend."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,7 +21,7 @@ class Attempt:
     """W3C trace context headers."""
 
 
-Send = Callable[[Attempt], Awaitable[Outcome]]
+Send = Callable[[Attempt], Coroutine[Any, Any, Outcome]]
 """Makes one attempt, and never a second on its own.
 
 It is cancelled at the attempt's timeout. If the work cannot be stopped, it should return only once that has ended,

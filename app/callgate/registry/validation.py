@@ -26,7 +26,7 @@ def read_arguments(arguments: Any) -> dict[str, Any]:
     try:
         jsonio.dumps(arguments)
     except ValueError:
-        raise Refused(Kind.SCHEMA, "The arguments hold a number that is too large, such as 1e999.") from None
+        raise Refused(Kind.SCHEMA, "The arguments hold a number too large for JSON, or nest too deeply.") from None
     return arguments
 
 

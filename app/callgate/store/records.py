@@ -1,0 +1,52 @@
+"""How keys are named, and how outcomes and events are written in Redis. Later releases must read all of this."""
+
+from collections.abc import Sequence
+
+from callgate import jsonio
+from callgate.model import Error, Event, Kind, Outcome
+from callgate.store.shared import Shared
+
+SHARDS = [f"{shard:02x}" for shard in range(256)]
+
+
+def claim_keys(shared: Shared, digest: str) -> tuple[str, str]:
+    """An idempotency key's record, and the list of uncertain writes for its shard."""
+    return shared.key("key", digest[:2], digest[2:]), uncertain_key(shared, digest[:2])
+
+
+def uncertain_key(shared: Shared, shard: str) -> str:
+    return shared.key("uncertain", shard, ":v1")
+
+
+def digest_of(claim_key: str) -> str:
+    return claim_key.partition("{")[2].replace("}", "")
+
+
+def pack_outcome(outcome: Outcome) -> tuple[bytes, bytes, bytes]:
+    return outcome.result, jsonio.dumps(outcome.error.fields()) if outcome.error else b"", outcome.content or b""
+
+
+def unpack_outcome(fields: Sequence[bytes]) -> Outcome:
+    result, error, content = fields
+    return Outcome(result, unpack_error(error), content or None)
+
+
+def unpack_error(data: bytes | None) -> Error | None:
+    if not data:
+        return None
+    fields = jsonio.loads(data)
+    kind = Kind.__members__.get(fields["kind"].upper(), Kind.INTERNAL)  # a later release may know more kinds
+    return Error(kind, fields["message"], fields["may_have_run"], fields.get("http_status"), fields.get("retry_after_ms"))
+
+
+def pack_event(event: Event) -> bytes:
+    """A line with its name (for a result also the call's index, and 1 if it is ok), then its data."""
+    if event.answers is None:
+        return b"%s\n%s" % (event.name.encode(), event.data)
+    return b"%s %d %d\n%s" % (event.name.encode(), event.answers, event.ok, event.data)
+
+
+def unpack_event(entry: bytes, event_id: int) -> Event:
+    head, _, data = entry.partition(b"\n")
+    name, *result = head.decode().split()
+    return Event(name, data, event_id, int(result[0]), result[1] == "1") if result else Event(name, data, event_id)

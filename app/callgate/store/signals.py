@@ -1,0 +1,70 @@
+"""Messages between workers. A signal only says "look again", so one that is spurious or lost does no harm."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Iterator
+
+from callgate.store.link import Link
+
+_QUIET_S = 2
+_RETRY_S = 0.1
+
+Listener = Callable[[], None]
+
+
+class Signals:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._listeners: dict[str, dict[Listener, None]] = {}
+        self.connected = asyncio.Event()
+
+    def listen(self, topic: str, listener: Listener) -> None:
+        self._listeners.setdefault(topic, {})[listener] = None
+
+    def forget(self, topic: str, listener: Listener) -> None:
+        listeners = self._listeners.get(topic, {})
+        listeners.pop(listener, None)
+        if not listeners:
+            self._listeners.pop(topic, None)
+
+    @contextlib.contextmanager
+    def watch(self, topic: str) -> Iterator[asyncio.Event]:
+        """An event that each signal sets. Clear it before reading what it is about."""
+        changed = asyncio.Event()
+        self.listen(topic, changed.set)
+        try:
+            yield changed
+        finally:
+            self.forget(topic, changed.set)
+
+    def notify(self, topic: str) -> None:
+        """Tell this worker's own listeners."""
+        for listener in list(self._listeners.get(topic, ())):
+            listener()
+
+    def notify_all(self) -> None:
+        for topic in list(self._listeners):
+            self.notify(topic)
+
+    async def receive(self) -> None:
+        while True:
+            with contextlib.suppress(Exception):  # the link reports an outage; here it only means trying again
+                await self._receive_until_lost()
+            self.connected.clear()
+            await asyncio.sleep(_RETRY_S)
+
+    async def _receive_until_lost(self) -> None:
+        async with self._link.server.subscriber() as subscriber:
+            async with asyncio.timeout(_QUIET_S):
+                await subscriber.subscribe(self._link.channel)
+            silences = 0
+            while silences < 2:
+                message = await subscriber.get_message(timeout=_QUIET_S)
+                silences = 0 if message else silences + 1
+                if not message:
+                    await subscriber.ping()
+                elif message["type"] == "message":
+                    self.notify(message["data"].decode())
+                elif message["type"] == "subscribe":
+                    self.connected.set()
+                    self.notify_all()  # whatever was sent until now is lost
