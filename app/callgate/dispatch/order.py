@@ -1,0 +1,177 @@
+"""Which calls of a batch wait for which. A plain graph: no I/O and no clock.
+
+Hard rules (`needs`, `after`) fix the rank of each step, and pass failure on. Soft rules are lanes, in which steps
+queue by rank, either sharing the lane or wanting it alone. Every wait is for a lower rank, so nothing can deadlock.
+"""
+
+import heapq
+from collections import deque
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+_SERIAL = object()
+
+
+class OrderError(ValueError):
+    """The calls name one that is not there, or wait for each other."""
+
+
+@dataclass(eq=False, slots=True)
+class Step:
+    id: str
+    tool: str
+    needs: Sequence[str] = ()
+    after: Sequence[str] = ()
+    lanes: Sequence[tuple[Hashable, bool]] = ()
+    """Each lane's name, and whether the step wants it alone."""
+    is_doomed: bool = False
+    """It will fail without running, so it need not wait."""
+
+    rank: int = 0
+    failed_need: str | None = None
+    waited_for: str | None = None
+    waits: int = 0
+    is_released: bool = False
+    is_answered: bool = False
+
+
+@dataclass(slots=True)
+class _Group:
+    """Steps that are waited for together: one by its id, or all those of one tool."""
+
+    open: int = 0
+    failed: str | None = None
+    waiting: list[Step] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class _Lane:
+    queue: deque[tuple[Step, bool]] = field(default_factory=deque)
+    inside: set[Step] = field(default_factory=set)
+    is_exclusive: bool = False
+
+    def admit(self) -> Iterator[Step]:
+        while self.queue:
+            step, alone = self.queue[0]
+            if not step.is_answered:
+                if self.inside and (alone or self.is_exclusive):
+                    return
+                self.inside.add(step)
+                self.is_exclusive = alone
+                yield step
+            self.queue.popleft()
+
+
+class Order:
+    def __init__(self, *, serial: bool = False) -> None:
+        self._serial = serial
+        self._count = 0
+        self._by_id: dict[str, _Group] = {}
+        self._by_tool: dict[str, _Group] = {}
+        self._lanes: dict[Hashable, _Lane] = {}
+
+    def add(self, steps: Sequence[Step]) -> list[Step]:
+        """Returns those that need not wait, by rank. Raises OrderError, and has then changed nothing."""
+        ranked = _ranked(steps) if any(step.needs or step.after for step in steps) else steps
+        for step in ranked:
+            step.rank, self._count = self._count, self._count + 1
+            (self._by_tool.get(step.tool) or self._by_tool.setdefault(step.tool, _Group())).open += 1
+            for group in self._awaited(step):
+                if group.failed is not None:
+                    step.is_doomed, step.failed_need = True, group.failed
+                elif group.open:
+                    group.waiting.append(step)
+                    step.waits += 1
+            self._enter_lanes(step)
+        return [step for step in ranked if self._release(step)]
+
+    def answered(self, step: Step, *, ok: bool) -> list[Step]:
+        """Returns those that now need wait no longer, by rank. A doomed one has its `failed_need`."""
+        step.is_answered = True
+        touched: list[Step] = []
+        for group in filter(None, (self._by_id.get(step.id), self._by_tool[step.tool])):
+            group.open -= 1
+            if not ok and group.failed is None:
+                group.failed = step.id
+            if group.waiting and not (ok and group.open):
+                for waiter in group.waiting:
+                    waiter.waits -= 1
+                    if not ok and not waiter.is_doomed:
+                        waiter.is_doomed, waiter.failed_need = True, step.id
+                touched += group.waiting
+                group.waiting = []
+        for name, _ in step.lanes:
+            self._lanes[name].inside.discard(step)
+            touched += self._advance(name)
+        released = [other for other in touched if self._release(other)]
+        for other in released:
+            other.waited_for = step.id
+        return sorted(released, key=lambda other: other.rank)
+
+    def _awaited(self, step: Step) -> Iterator[_Group]:
+        for need in step.needs:
+            yield self._by_id.get(need) or self._by_id.setdefault(need, _Group(open=1))
+        yield from (self._by_tool[tool] for tool in step.after if tool in self._by_tool)
+
+    def _enter_lanes(self, step: Step) -> None:
+        if self._serial:
+            step.lanes = [(_SERIAL, True)]  # which implies every other rule
+        for name, alone in step.lanes:
+            self._lanes.setdefault(name, _Lane()).queue.append((step, alone))
+            step.waits += 1
+            self._advance(name)
+
+    def _advance(self, lane: Hashable) -> list[Step]:
+        admitted = list(self._lanes[lane].admit())
+        for step in admitted:
+            step.waits -= 1
+        return admitted
+
+    def _release(self, step: Step) -> bool:
+        if step.is_released or (step.waits and (self._serial or not step.is_doomed)):
+            return False
+        step.is_released = True
+        return True
+
+
+def _ranked(steps: Sequence[Step]) -> list[Step]:
+    """The topological order under the hard rules, lowest index first.
+
+    A tool is one more node, after all its steps, so that `after` costs one edge a step rather than one a pair.
+    """
+    places = {step.id: place for place, step in enumerate(steps)}
+    tools = {tool: ~number for number, tool in enumerate({step.tool: None for step in steps})}
+    before: dict[int, list[int]] = {node: [] for node in tools.values()}
+    for place, step in enumerate(steps):
+        if unknown := [need for need in step.needs if need not in places]:
+            raise OrderError(f"call {step.id!r} depends on {unknown[0]!r}, which is no call of this batch")
+        before[place] = [places[need] for need in step.needs] + [tools[it] for it in step.after if it in tools]
+        before[tools[step.tool]].append(place)
+
+    unmet = {node: len(others) for node, others in before.items()}
+    behind: dict[int, list[int]] = {node: [] for node in before}
+    for node, others in before.items():
+        for other in others:
+            behind[other].append(node)
+    ranked, ready = [], sorted(node for node in unmet if not unmet[node])
+    while ready:
+        node = heapq.heappop(ready)  # tools are negative, so they pass at once
+        if node >= 0:
+            ranked.append(steps[node])
+        for other in behind[node]:
+            unmet[other] -= 1
+            if not unmet[other]:
+                heapq.heappush(ready, other)
+    if len(ranked) < len(steps):
+        cycle = [repr(steps[node].id) for node in _cycle(before, unmet) if node >= 0]
+        raise OrderError(f"these calls wait for each other in a cycle: {' -> '.join([*cycle, cycle[0]])}")
+    return ranked
+
+
+def _cycle(before: dict[int, list[int]], unmet: dict[int, int]) -> list[int]:
+    path: dict[int, int] = {}
+    node = min(node for node in unmet if unmet[node] and node >= 0)
+    while node not in path:
+        path[node] = len(path)
+        node = next(other for other in before[node] if unmet[other])
+    return list(path)[path[node] :]
