@@ -1,0 +1,104 @@
+"""Amazon Bedrock Converse, with its stream's events already decoded. Binary values are base64, as on the wire."""
+
+from collections.abc import Sequence
+
+from callgate.formats.answers import Answer
+from callgate.formats.blocks import Block, BlockReader
+from callgate.formats.reader import Draft
+from callgate.formats.values import Growing, Json, identifier, member, objects, stated
+
+_EVENTS = {"messageStart", "contentBlockStart", "contentBlockDelta", "contentBlockStop", "messageStop"}
+
+
+class Bedrock(BlockReader):
+    cut_reasons = frozenset(
+        {"max_tokens", "model_context_window_exceeded", "malformed_tool_use", "malformed_model_output"}
+    )
+    refusal_reasons = frozenset({"content_filtered", "guardrail_intervened", "refusal"})
+
+    @staticmethod
+    def declare(tools: Sequence[Json]) -> list[Json]:
+        specs = (
+            {"name": it["name"], "description": it["description"] or None, "inputSchema": {"json": it["input_schema"]}}
+            for it in tools
+        )
+        return [{"toolSpec": stated(spec)} for spec in specs]
+
+    @staticmethod
+    def recognises(event: Json) -> bool:
+        output, content = event.get("output"), event.get("content")
+        if not _EVENTS.isdisjoint(event) or (isinstance(output, dict) and "message" in output):
+            return True
+        if event.get("role") != "assistant" or not isinstance(content, list) or event.keys() & {"type", "tool_calls"}:
+            return False
+        return all(isinstance(block, dict) and "type" not in block for block in content)
+
+    def read(self, event: Json) -> None:
+        kind = next((name for name in event if name in _EVENTS), "")
+        body = member(event, kind, dict)
+        index = member(body, "contentBlockIndex", int)
+        match kind:
+            case "messageStart":
+                self._begin_message()
+            case "contentBlockStart":
+                if start := member(body, "start", dict):
+                    self._start(index, self._block(start))
+            case "contentBlockDelta":
+                self._read_delta(index, member(body, "delta", dict))
+            case "contentBlockStop":
+                self._stop_block(index)
+            case "messageStop":
+                self._stop(member(body, "stopReason", str))
+            case _:
+                self._only_message()
+                for fields in objects(member(member(event, "output", dict), "message", dict) or event, "content"):
+                    self._add_whole(self._block(fields))
+                self._stop(member(event, "stopReason", str))
+
+    def _block(self, fields: Json) -> Block:
+        kind = next((name for name in ("toolUse", "toolResult") if fields.get(name)), "")
+        body = member(fields, kind, dict) if kind else fields
+        block = Block(kind, Growing(stated(body)))
+        if kind == "toolUse":
+            block.input.replace(body.get("input"))
+            if body.get("type") != "server_tool_use":
+                self._make_call(block, identifier(body, "toolUseId"), member(body, "name", str))
+        return block
+
+    def _read_delta(self, index: int, delta: Json) -> None:
+        block = self._by_index.get(index)
+        if "text" in delta:
+            (block or self._start(index, Block("", Growing()))).body.append("text", member(delta, "text", str))
+        elif reasoning := member(delta, "reasoningContent", dict):
+            block = block or self._start(index, Block("reasoningContent", Growing()))
+            for name in stated(reasoning):
+                block.body.append(name, member(reasoning, name, str))
+        elif block and "toolUse" in delta:
+            self._add_input(block, member(member(delta, "toolUse", dict), "input", str))
+        elif block and "toolResult" in delta:
+            block.body.extend("content", objects(delta, "toolResult"))
+
+    def _replay(self, block: Block) -> Json | None:
+        body = block.body.joined()
+        if draft := block.draft:
+            # A client's call may come with `type: "tool_use"`, which a request's own enum lacks.
+            call = {"toolUseId": draft.taken.id, "name": draft.replayed_name, "input": draft.taken.arguments}
+            return {"toolUse": stated(body, "type") | call}
+        if not block.kind:
+            return body if str(body.get("text", body)).strip() else None
+        if block.kind == "toolUse":
+            value = self._input(block)
+            return None if value is None else {"toolUse": body | {"input": value}}
+        if not block.stopped and not body.get("signature"):
+            return None
+        if block.kind == "reasoningContent" and "redactedContent" not in body:
+            body = {"reasoningText": {"text": "", **body}}
+        return {block.kind: body}
+
+    def _result(self, block: Block, draft: Draft, answer: Answer) -> Json:
+        content: list[Json] = [{"text": answer.text}] if answer.text.strip() else []
+        for image in answer.images:
+            source = {"bytes": image.base64}
+            content.append({"image": {"format": image.media_type.removeprefix("image/"), "source": source}})
+        result = {"toolUseId": draft.taken.id, "content": content or [{"text": "(empty)"}]}  # blank text is refused
+        return {"toolResult": result | ({"status": "error"} if answer.is_error else {})}

@@ -1,0 +1,225 @@
+"""OpenAI Chat Completions, and the many servers that imitate it. Its streams mark no call's end."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from callgate.formats.answers import Answer
+from callgate.formats.arguments import Arguments
+from callgate.formats.reader import Draft, Reader
+from callgate.formats.values import Growing, Json, identifier, member, objects, stated
+
+_TEXTS = ("content", "refusal", "reasoning", "reasoning_content", "reasoning_text")
+_SIGNATURES = ("extra_content", "thought_signature", "reasoning_opaque", "thinking_blocks", "provider_specific_fields")
+_PART_TYPES = ("text", "refusal", "thinking", "reference")
+_MAX_NAME = 1024  # no tool has such a name, and joining without a bound would be quadratic
+
+
+class OpenAIChat(Reader):
+    cut_reasons = frozenset({"length", "model_length", "max_tokens", "MAX_TOKENS", "insufficient_system_resource"})
+    refusal_reasons = frozenset({"content_filter", "error"})
+    image_types = frozenset()
+
+    def __init__(self, max_calls: int) -> None:
+        super().__init__(max_calls)
+        self._message = Growing()
+        self._parts: list[Json] = []
+        self._details: list[Growing] = []
+        self._legacy_call = Growing()
+        self._signatures: dict[Draft, Json] = {}
+        self._by_index: dict[int, Draft] = {}
+        self._by_id: dict[tuple[int | None, str], Draft] = {}
+        self._latest: Draft | None = None
+        self._held: Draft | None = None
+        self._has_text = False
+        self._cut = False
+        self._finished = False
+        self._finish_misleads = False
+        self._done = False
+
+    @staticmethod
+    def declare(tools: Sequence[Json]) -> list[Json]:
+        return [
+            {
+                "type": "function",
+                "function": {"name": it["name"], "description": it["description"], "parameters": it["input_schema"]},
+            }
+            for it in tools
+        ]
+
+    @staticmethod
+    def recognises(event: Json) -> bool:
+        if "choices" in event or event.get("type") == "chunk":
+            return True
+        if "tool_calls" in event:
+            return event.get("role", "assistant") == "assistant"
+        content = event.get("content")
+        parts = content if isinstance(content, list) else []
+        plain = all(isinstance(part, dict) and part.get("type") in _PART_TYPES for part in parts)
+        return event.get("role") == "assistant" and "type" not in event and plain
+
+    def read(self, event: Json) -> None:
+        if event.get("type") == "chunk":  # the SDK's stream helper wraps each chunk
+            event = member(event, "chunk", dict)
+        elif "choices" not in event:
+            self._read_message(event)
+            return
+        self.response_id = self.response_id or identifier(event, "id")
+        choice = next((it for it in objects(event, "choices") if member(it, "index", int) == 0), {})
+        streamed = not self._has_message and (self._latest or self._has_text)
+        if choice.get("message") and not choice.get("delta") and not streamed:
+            self._read_message(member(choice, "message", dict))
+        else:
+            self._read_delta(member(choice, "delta", dict))
+        reason = member(choice, "finish_reason", str)
+        self._stop(reason)
+        self._finished |= bool(reason)
+        self._cut |= not self.cut_reasons.isdisjoint({reason, member(choice, "native_finish_reason", str)})
+
+    def read_done(self) -> None:
+        self._done = True
+
+    def end(self) -> None:
+        super().end()
+        normal = self._has_message or self._done or (self._finished and not self._finish_misleads)
+        for draft in self.placed:
+            # Calls can interleave, so in a cut stream any call that shows no JSON may be the one that was cut.
+            spared = draft is not self.placed[-1] and (self._has_message or draft.arguments.is_json_text)
+            draft.ended, draft.confirmed = True, normal and (spared or not self._cut)
+
+    def unhandled(self) -> list[Json]:
+        call = self._legacy_call.joined()
+        return [{"type": "function_call", **call}] if call.get("name") else []
+
+    def messages(self, answers: Sequence[Answer]) -> list[Json]:
+        fields = self._message.joined()
+        if self._parts:
+            text = fields.get("content")
+            fields["content"] = self._parts + ([{"type": "text", "text": text}] if text else [])
+        if self._details:
+            fields["reasoning_details"] = [detail.joined() for detail in self._details]
+        if self.unhandled():
+            fields["function_call"] = self._legacy_call.joined()
+        if self.placed:
+            fields["tool_calls"] = [self._replay(draft) for draft in self.placed]
+        if not any(fields.values()):
+            return []
+        results = [
+            {"role": "tool", "tool_call_id": draft.taken.id, "content": answer.text}
+            for draft, answer in zip(self.placed, answers, strict=True)
+        ]
+        return [{"role": "assistant", "content": None if self.placed else "", **fields}, *results]
+
+    def _replay(self, draft: Draft) -> Json:
+        kind, text = ("custom", "input") if draft.arguments.freeform else ("function", "arguments")
+        body = {"name": draft.replayed_name, text: draft.replayed_text()}
+        return {"id": draft.taken.id, "type": kind, kind: body, **self._signatures[draft]}
+
+    def _read_message(self, message: Json) -> None:
+        self._only_message()
+        self._read_words(message)
+        self._details += map(Growing, objects(message, "reasoning_details"))
+        for entry in objects(message, "tool_calls"):
+            name, arguments, freeform = _unpack(entry)
+            draft = self._open(Draft(name, Arguments(freeform=freeform)), identifier(entry, "id"))
+            draft.arguments.replace(arguments)
+            self._signatures[draft] = _signatures(entry)
+
+    def _read_words(self, message: Json) -> None:
+        for name in _TEXTS:
+            if name == "content" and isinstance(message.get(name), list):
+                self._parts += objects(message, name)
+            elif isinstance(text := message.get(name), str) and (text or name == "reasoning_content"):
+                self._message.append(name, text)
+                self._has_text |= bool(text)
+        self.refused |= bool(message.get("refusal"))
+        self._message.fields |= _signatures(message)
+        for name in (call := member(message, "function_call", dict)).keys() & {"name", "arguments"}:
+            self._legacy_call.append(name, member(call, name, str))
+
+    def _read_delta(self, delta: Json) -> None:
+        self._read_words(delta)
+        for detail in objects(delta, "reasoning_details"):
+            self._read_detail(stated(detail))
+        touched = [draft for entry in objects(delta, "tool_calls") if (draft := self._read_entry(entry))]
+        if self._held and self._count > 1:
+            self._offer(self._held)
+            self._held = None
+        for draft in touched:
+            if not draft.name or not draft.arguments.just_closed():
+                continue
+            # A first call numbered above 0, with no text to account for the gap, may yet be preceded by another.
+            if self._count == 1 and draft.rank > 0 and not self._has_text:
+                self._held = draft
+            else:
+                self._offer(draft)
+
+    def _read_detail(self, detail: Json) -> None:
+        last = self._details[-1].fields if self._details else {}
+        texts = detail.keys() & {"text", "summary"}
+        same = last and all(detail.get(name) == last.get(name) for name in ("type", "index"))
+        if not same or "data" in detail or last.get("signature"):
+            self._details.append(Growing(detail))
+            return
+        last |= stated(detail, *texts)
+        for name in texts:
+            self._details[-1].append(name, member(detail, name, str))
+
+    def _read_entry(self, entry: Json) -> Draft | None:
+        name, fragment, freeform = _unpack(entry)
+        sent_id = identifier(entry, "id")
+        index = None if entry.get("index") is None else member(entry, "index", int)
+        draft = self._continued(index, sent_id, name, fragment)
+        if draft is None:
+            if not (sent_id or name or fragment):
+                if self._latest:
+                    self._signatures[self._latest] |= _signatures(entry)
+                return None
+            self._finish_misleads |= self._finished and not self._count
+            rank = index if index is not None else self._latest.rank if self._latest else 0
+            draft = self._open(Draft(rank=rank, ended=True), sent_id)
+            self._signatures[draft] = {}
+        elif fragment:
+            self._finish_misleads |= self._finished
+        self._identify(draft, sent_id)
+        self._latest = self._by_id[index, sent_id] = self._by_id[None, sent_id] = draft
+        if index is not None:
+            self._by_index[index] = draft
+        self._signatures[draft] |= _signatures(entry)
+        self._extend(draft, name, fragment, freeform)
+        return draft
+
+    def _continued(self, index: int | None, sent_id: str, name: str, fragment: Any) -> Draft | None:
+        """The call that an entry goes on with, or None if it begins one."""
+        current = self._latest if index is None else self._by_index.get(index)
+        if sent_id and (known := self._by_id.get((index, sent_id))):
+            current = known
+        elif current and sent_id and name and current.sent_id and current.name:
+            return None
+        # Where neither id nor index tells two calls apart, another name after whole arguments still does.
+        if current and name and name != current.name and current.whole is not None and fragment:
+            return None
+        return current
+
+    def _extend(self, draft: Draft, name: str, fragment: Any, freeform: bool) -> None:
+        if name != draft.name and len(draft.name) < _MAX_NAME:
+            draft.name += name
+        draft.arguments.freeform |= freeform
+        text = fragment if isinstance(fragment, str) else "" if fragment is None else json.dumps(fragment)
+        draft.arguments.append(text)
+        if text.strip():
+            draft.whole = None
+        if fragment or name:
+            self._finished = False
+
+
+def _unpack(entry: Json) -> tuple[str, Any, bool]:
+    """An entry's name, its arguments and whether it is freeform. Some servers send both members, one of them blank."""
+    function, custom = member(entry, "function", dict), member(entry, "custom", dict)
+    if entry.get("type") == "custom" or (any(custom.values()) and not any(function.values())):
+        return member(custom, "name", str), member(custom, "input", str), True
+    return member(function, "name", str), function.get("arguments"), False
+
+
+def _signatures(source: Json) -> Json:
+    return {name: source[name] for name in _SIGNATURES if source.get(name)}

@@ -1,0 +1,244 @@
+"""OpenAI Responses. A turn is a list of items, which a stream announces, fills, finishes and then lists again."""
+
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from callgate.formats.answers import Answer
+from callgate.formats.arguments import Arguments
+from callgate.formats.reader import Draft, Reader
+from callgate.formats.values import Json, identifier, member, objects, stated
+
+_ARGUMENTS = {"function_call": "arguments", "custom_tool_call": "input"}
+_FOR_THE_CALLER = {"apply_patch_call", "local_shell_call", "computer_call", "mcp_approval_request"}
+_LAST_EVENTS = {"response.completed", "response.incomplete", "response.failed"}
+
+
+@dataclass(eq=False)
+class _Item:
+    fields: Json
+    rank: int
+    draft: Draft | None = None
+    done: bool = False
+    text: list[str] = field(default_factory=list)
+
+    @property
+    def kind(self) -> str:
+        return member(self.fields, "type", str)
+
+
+class OpenAIResponses(Reader):
+    refusal_reasons = frozenset({"content_filter", "failed", "cancelled"})
+
+    def __init__(self, max_calls: int) -> None:
+        super().__init__(max_calls)
+        self._items: list[_Item] = []
+        self._by_rank: dict[int, _Item] = {}
+        self._by_id: dict[str, _Item] = {}
+        self._by_call_id: dict[tuple[int | None, str], _Item] = {}
+        self._declared: set[str] | None = None
+        self._items_alone = False
+        self._completed = False
+
+    @staticmethod
+    def declare(tools: Sequence[Json]) -> list[Json]:
+        return [
+            {
+                "type": "function",
+                "name": it["name"],
+                "description": it["description"],
+                "parameters": it["input_schema"],
+                "strict": False,
+            }
+            for it in tools
+        ]
+
+    @staticmethod
+    def recognises(event: Json) -> bool:
+        kind, content = event.get("type"), event.get("content")
+        if not isinstance(kind, str):
+            return isinstance(event.get("output"), list)
+        if kind == "message" and isinstance(content, list) and content:
+            return all(isinstance(part, dict) and part.get("type") in ("output_text", "refusal") for part in content)
+        is_item = kind in {"reasoning", "program", "mcp_list_tools", "compaction", *_FOR_THE_CALLER}
+        return is_item or kind.startswith("response.") or kind.endswith(("_call", "_output"))
+
+    def read(self, event: Json) -> None:
+        kind = member(event, "type", str)
+        if not kind:
+            self._only_message()
+            self._read_response(event, last=True)
+        elif not kind.startswith("response."):
+            self._items_alone = True
+            self._finish(self._add(event, len(self._items)), event)
+        elif event.get("response"):
+            self._read_response(member(event, "response", dict), last=kind in _LAST_EVENTS)
+            self.refused |= kind == "response.failed"
+        elif kind in {"response.output_item.added", "response.output_item.done"}:
+            fields, rank = member(event, "item", dict), member(event, "output_index", int)
+            done = kind.endswith("done")
+            item = self._announced(fields, rank, done) or self._add(fields, rank)
+            if done:
+                self._finish(item, fields)
+                if item.draft and item.draft.ended:
+                    self._offer(item.draft, vouched=fields.get("status") == "completed")
+        elif target := self._target(event):
+            self._fill(target, kind, event)
+
+    def end(self) -> None:
+        super().end()
+        for item in self._items:
+            if not item.draft or item.fields.get("status") == "incomplete":
+                continue
+            if self._completed:
+                item.draft.ended = item.draft.confirmed = True
+            elif item.done and item.fields.get("status") != "completed":
+                item.draft.confirmed = self._items_alone or item is not self._items[-1]
+
+    def unhandled(self) -> list[Json]:
+        answered = {identifier(it.fields, "call_id") for it in self._items if it.kind.endswith("_output")}
+        return [_clean(it.fields) for it in self._items if it.done and _needs_caller(it, answered)]
+
+    def messages(self, answers: Sequence[Answer]) -> list[Json]:
+        items = [replay for item in sorted(self._items, key=lambda it: it.rank) if (replay := _replay(item))]
+        while items and items[-1].get("type") == "reasoning" and not self._completed:
+            items.pop()  # refused without the item that it led to
+        calls = {item.draft: item for item in self._items if item.draft}
+        return items + [_output(calls[draft], answer) for draft, answer in zip(self.placed, answers, strict=True)]
+
+    def _read_response(self, response: Json, *, last: bool) -> None:
+        self.response_id = self.response_id or identifier(response, "id")
+        if tools := objects(response, "tools"):
+            self._declared = {member(it, "name", str) for tool in tools for it in [tool, *objects(tool, "tools")]}
+        if not last:
+            return
+        details = member(response, "incomplete_details", dict)
+        self._stop(member(details, "reason", str) or member(response, "status", str))
+        self._completed = self.stop_reason in (None, "completed")
+        self._read_listing(objects(response, "output"))
+
+    def _read_listing(self, output: list[Json]) -> None:
+        """The last event lists the items again, though perhaps not all, and perhaps under other ids."""
+        seen: defaultdict[tuple[str, str], deque[_Item]] = defaultdict(deque)
+        for item in self._items:
+            seen[_identity(item.fields)].append(item)
+        matches = [alike.popleft() if (alike := seen[_identity(fields)]) else None for fields in output]
+        renamed: defaultdict[str, deque[_Item]] = defaultdict(deque)
+        for item in (item for rest in seen.values() for item in rest if item.draft):
+            renamed[_wording(item.fields)].append(item)
+        for rank, (fields, match) in enumerate(zip(output, matches, strict=True)):
+            if match is None and (alike := renamed.get(_wording(fields))):
+                match = alike.popleft()
+            if match and match.done:
+                match.fields = stated(fields) | match.fields
+            else:
+                self._finish(match or self._add(fields, rank), fields)
+
+    def _announced(self, fields: Json, rank: int, done: bool) -> _Item | None:
+        """The item that these fields are about, if it is known. Neither its id nor its index can be relied on."""
+        call_id = identifier(fields, "call_id")
+        item = self._by_call_id.get((rank, call_id))
+        if item and item.kind == fields.get("type"):
+            return item
+        for item in (self._by_call_id.get((None, call_id)), self._by_rank.get(rank)):
+            if done and item and not item.done and item.kind == fields.get("type"):
+                known = identifier(item.fields, "call_id")
+                if not known or not call_id or known == call_id or item.fields.get("id", "") == fields.get("id"):
+                    return item
+        return None
+
+    def _target(self, event: Json) -> _Item | None:
+        by_id = self._by_id.get(identifier(event, "item_id"))
+        by_rank = None if event.get("output_index") is None else self._by_rank.get(member(event, "output_index", int))
+        return by_id if by_id and (not by_rank or by_id.rank == by_rank.rank) else by_rank
+
+    def _add(self, fields: Json, rank: int) -> _Item:
+        item = _Item(stated(fields), rank)
+        self._items.append(item)
+        if item_id := identifier(fields, "id"):
+            self._by_id[item_id] = item
+        if call_id := identifier(fields, "call_id"):
+            self._by_call_id[rank, call_id] = self._by_call_id[None, call_id] = item
+        self._by_rank[rank] = item
+        name, freeform = member(fields, "name", str), item.kind == "custom_tool_call"
+        # A freeform call to a tool that the request never declared is one that the provider runs itself.
+        if item.kind in _ARGUMENTS and not (freeform and self._declared is not None and name not in self._declared):
+            item.draft = self._open(Draft(name, Arguments(freeform=freeform), rank), call_id)
+        return item
+
+    def _fill(self, item: _Item, kind: str, event: Json) -> None:
+        if kind == "response.output_text.delta":
+            item.text.append(member(event, "delta", str))
+        elif kind.startswith("response.refusal."):
+            self.refused = True
+        elif not item.draft or item.draft.ended:
+            return
+        elif kind in {"response.function_call_arguments.delta", "response.custom_tool_call_input.delta"}:
+            item.draft.arguments.append(member(event, "delta", str))
+        elif kind in {"response.function_call_arguments.done", "response.custom_tool_call_input.done"}:
+            item.draft.arguments.replace(event.get(_ARGUMENTS[item.kind]))
+            item.draft.ended = True
+            self._offer(item.draft)
+
+    def _finish(self, item: _Item, fields: Json) -> None:
+        item.fields, item.done = stated(item.fields, "status") | stated(fields), True
+        if item.kind == "message" and not isinstance(fields.get("content"), str):
+            self.refused |= any(part.get("type") == "refusal" for part in objects(fields, "content"))
+        if draft := item.draft:
+            self._identify(draft, identifier(fields, "call_id"))
+            draft.name = member(fields, "name", str) or draft.name
+            arguments = fields.get(_ARGUMENTS[item.kind])
+            if arguments != draft.arguments.text or fields.get("status") == "incomplete":
+                draft.whole = None
+            draft.arguments.replace(arguments)
+            draft.ended = fields.get("status") != "incomplete"
+            draft.confirmed = fields.get("status") == "completed"
+
+
+def _identity(fields: Json) -> tuple[str, str]:
+    return member(fields, "type", str), identifier(fields, "call_id")
+
+
+def _wording(fields: Json) -> str:
+    return repr([fields.get(name) for name in ("type", "name", "arguments", "input")])
+
+
+def _needs_caller(item: _Item, answered: set[str]) -> bool:
+    if item.kind == "shell_call":
+        hosted = member(item.fields, "environment", dict).get("type", "local") != "local"
+        return not hosted and identifier(item.fields, "call_id") not in answered
+    return item.kind in _FOR_THE_CALLER or (item.kind.endswith("_call") and item.fields.get("execution") == "client")
+
+
+def _clean(fields: Json) -> Json:
+    """Without what the SDK adds when it parses a response."""
+    fields = stated(fields, "parsed_arguments")
+    if isinstance(content := fields.get("content"), list):
+        fields["content"] = [stated(part, "parsed") if isinstance(part, dict) else part for part in content]
+    return fields
+
+
+def _replay(item: _Item) -> Json | None:
+    if draft := item.draft:
+        call = {"call_id": draft.taken.id, "name": draft.replayed_name, _ARGUMENTS[item.kind]: draft.replayed_text()}
+        return _clean(item.fields) | call
+    if item.done:
+        return _clean(item.fields)
+    if text := "".join(item.text):
+        content = [{"type": "output_text", "text": text, "annotations": []}]
+        return _clean(item.fields) | {"status": "incomplete", "content": content}
+    return None
+
+
+def _output(call: _Item, answer: Answer) -> Json:
+    assert call.draft
+    output: Any = answer.text
+    if answer.images:
+        output = [{"type": "input_text", "text": answer.text}] if answer.text else []
+        for image in answer.images:
+            url = f"data:{image.media_type};base64,{image.base64}"
+            output.append({"type": "input_image", "image_url": url, "detail": "auto"})
+    echoed = ("caller", "namespace") if call.kind == "function_call" else ("caller",)
+    extra = {name: call.fields[name] for name in echoed if name in call.fields}
+    return {"type": f"{call.kind}_output", "call_id": call.draft.taken.id, "output": output, **extra}

@@ -1,0 +1,187 @@
+"""What the five formats share: the calls of a turn, their places and ids, and when each may be believed.
+
+A format's reader only says what its events mean. Everything here follows from the order of the events alone, so the
+same body gives the same calls however it is chunked or timed.
+"""
+
+import base64
+import contextlib
+import hashlib
+from abc import ABC, abstractmethod
+from bisect import insort
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from callgate import jsonio
+from callgate.formats.answers import Answer
+from callgate.formats.arguments import Arguments, Unfinished
+from callgate.formats.values import Json, TooLarge, WrongShape, portable
+from callgate.model import Call, Error, Kind
+
+_CUT = Error(Kind.CANCELLED, "The turn broke off before this call was complete, so it was not run. Make it again.")
+
+
+@dataclass(eq=False)
+class Draft:
+    """A call that the model has begun to write."""
+
+    name: str = ""
+    arguments: Arguments = field(default_factory=Arguments)
+    rank: int = 0
+    """The provider's own number for it, which gives the order."""
+    sent_id: str = ""
+    index: int | None = None
+    whole: Json | None = None
+    """Its arguments, once they are provably whole."""
+    ended: bool = False
+    """Nothing more was to come for it, which is enough for a closed JSON object with members."""
+    confirmed: bool = False
+    """It is known not to have been cut, which empty, freeform and ready-parsed arguments need."""
+    call: Call | None = None
+    """The call as it was handed over. What is replayed to the provider comes from this."""
+
+    @property
+    def taken(self) -> Call:
+        assert self.call is not None
+        return self.call
+
+    @property
+    def replayed_name(self) -> str:
+        return self.taken.name or "unnamed"
+
+    def replayed_text(self) -> str:
+        """The arguments as text: as the model spelled them if it can be, since that keeps a prompt cache valid."""
+        arguments: Json = self.taken.arguments
+        if self.arguments.freeform:
+            return self.arguments.text
+        with contextlib.suppress(ValueError):
+            if jsonio.loads(self.arguments.text.encode()) == arguments:
+                return self.arguments.text
+        return jsonio.dumps(arguments).decode()
+
+
+class Reader(ABC):
+    cut_reasons: ClassVar[frozenset[str]] = frozenset()
+    """Stop reasons that put the last call in doubt."""
+    refusal_reasons: ClassVar[frozenset[str]] = frozenset()
+    """Stop reasons after which nothing more may start."""
+    image_types: frozenset[str] = frozenset({"image/png", "image/jpeg", "image/gif", "image/webp"})
+
+    def __init__(self, max_calls: int) -> None:
+        self.placed: list[Draft] = []
+        """The calls whose index is settled, in call order."""
+        self.proofs = 0
+        """How often a call has become whole."""
+        self.stop_reason: str | None = None
+        self.refused = False
+        self.response_id = ""
+        self._max_calls = max_calls
+        self._unplaced: list[Draft] = []
+        self._owners: dict[str, Draft] = {}
+        self._has_message = False
+
+    @staticmethod
+    @abstractmethod
+    def declare(tools: Sequence[Json]) -> list[Json]:
+        """What this provider's request takes for tools with a `name`, a `description` and an `input_schema`."""
+
+    @staticmethod
+    @abstractmethod
+    def recognises(event: Json) -> bool: ...
+
+    @abstractmethod
+    def read(self, event: Json) -> None:
+        """Take an event that this format recognises. A whole response or message is one event."""
+
+    @abstractmethod
+    def messages(self, answers: Sequence[Answer]) -> list[Json]:
+        """The assistant's turn, then the answers, which come one per call, in call order."""
+
+    def unhandled(self) -> list[Json]:
+        return []
+
+    def read_done(self) -> None:  # noqa: B027
+        """Take the `[DONE]` that ends some streams."""
+
+    def end(self) -> None:
+        """No more events will come. A format settles `ended` and `confirmed` here, where only the end can tell."""
+        while self._unplaced:
+            self._place_next()
+
+    def take(self, draft: Draft, refusal: Error | None = None) -> Call:
+        """Hand a call over: a whole one, or any after `end`. `refusal` is for one that has no fault of its own."""
+        assert draft.index is not None
+        arguments, fault = self._judge(draft)
+        name = portable(draft.name)
+        call_id = self._id_for(draft, [self.response_id, draft.index, name, arguments])
+        draft.call = Call(call_id, draft.index, name, arguments, refusal=refusal or fault)
+        return draft.call
+
+    def changed(self, draft: Draft) -> bool:
+        """Whether the provider went on to alter a call that was taken early."""
+        try:
+            return (draft.name, draft.arguments.read()) != (draft.taken.name, draft.taken.arguments)
+        except ValueError:
+            return True
+
+    def _open(self, draft: Draft, sent_id: str) -> Draft:
+        if self._count == self._max_calls:
+            raise TooLarge(f"the turn has more than {self._max_calls} calls (limits.max_calls)")
+        insort(self._unplaced, draft, key=lambda it: it.rank)
+        self._identify(draft, sent_id)
+        return draft
+
+    @property
+    def _count(self) -> int:
+        return len(self.placed) + len(self._unplaced)
+
+    def _identify(self, draft: Draft, sent_id: str) -> None:
+        if sent_id and not draft.sent_id:
+            draft.sent_id = portable(sent_id)
+            self._owners.setdefault(draft.sent_id, draft)
+
+    def _offer(self, draft: Draft, *, vouched: bool = False) -> None:
+        """Mark a call whole if it parses. Unless the provider has `vouched` for it, it must have a member too."""
+        if draft.whole is not None or not draft.name or (draft.arguments.freeform and not vouched):
+            return
+        with contextlib.suppress(ValueError):
+            if (arguments := draft.arguments.read()) or vouched:
+                draft.whole = arguments
+                self.proofs += 1
+                while draft.index is None:
+                    self._place_next()
+
+    def _stop(self, reason: str) -> None:
+        self.stop_reason = reason or self.stop_reason
+        self.refused |= reason in self.refusal_reasons
+
+    def _only_message(self) -> None:
+        """A conversation sent by mistake would otherwise run the calls of its earlier turns again."""
+        if self._has_message:
+            raise WrongShape("a turn is one response, and this is a second")
+        self._has_message = True
+
+    def _place_next(self) -> None:
+        draft = self._unplaced.pop(0)
+        draft.index = len(self.placed)
+        self.placed.append(draft)
+
+    def _judge(self, draft: Draft) -> tuple[Json, Error | None]:
+        if not draft.ended or not draft.name:
+            return {}, _CUT
+        try:
+            arguments = draft.whole if draft.whole is not None else draft.arguments.read()
+        except Unfinished:
+            return {}, _CUT
+        except ValueError as error:
+            return {}, Error(Kind.SCHEMA, f"The arguments are not one JSON object: {portable(str(error))}.")
+        believed = draft.confirmed or (arguments and draft.arguments.is_json_text)
+        return (arguments, None) if believed else ({}, _CUT)
+
+    def _id_for(self, draft: Draft, seed: Any) -> str:
+        call_id = draft.sent_id
+        while not call_id or self._owners.setdefault(call_id, draft) is not draft:
+            digest = hashlib.sha256(jsonio.canonical([seed, call_id])).digest()
+            call_id = base64.b32encode(digest)[:9].decode().lower()  # nine alphanumerics fit every provider's rule
+        return call_id

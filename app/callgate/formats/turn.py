@@ -1,0 +1,162 @@
+"""One model turn, from the bytes of its body to its calls, and from their outcomes to the next request's messages."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
+
+from callgate.formats.answers import Answer, shorten
+from callgate.formats.anthropic import Anthropic
+from callgate.formats.bedrock import Bedrock
+from callgate.formats.framing import framing_for
+from callgate.formats.gemini import Gemini
+from callgate.formats.openai_chat import OpenAIChat
+from callgate.formats.openai_responses import OpenAIResponses
+from callgate.formats.reader import Draft, Reader
+from callgate.formats.values import BadBody, Json, NotJson, TooLarge, WrongShape, portable
+from callgate.model import Call, Error, Kind, Outcome
+
+Format = Literal["openai-chat", "openai-responses", "anthropic", "gemini", "bedrock"]
+
+FORMATS: Mapping[str, type[Reader]] = {
+    "openai-chat": OpenAIChat,
+    "openai-responses": OpenAIResponses,
+    "anthropic": Anthropic,
+    "gemini": Gemini,
+    "bedrock": Bedrock,
+}
+
+_STAND_IN = "Error: this call was left to the caller, who has not answered it."
+_CHANGED = "Note: this call had started, as shown, when more of it arrived. The rest was not used.\n"
+_MAX_QUOTED = 1000
+
+
+class Turn:
+    def __init__(
+        self, name: str, content_type: str, *, max_calls: int, max_body_bytes: int, max_stream_bytes: int
+    ) -> None:
+        self.recognised = False
+        """Whether the body has shown something of its format."""
+        self.error: Json | None = None
+        self._name = name
+        self._reader = FORMATS[name](max_calls)
+        self._framing = framing_for(content_type)
+        self._limits = {"max_body_bytes": max_body_bytes, "max_stream_bytes": max_stream_bytes}
+        self._size = 0
+        self._events = 0
+        self._changed: list[Draft] = []
+
+    def feed(self, chunk: bytes) -> Iterator[None]:
+        """Read a chunk, pausing after each event that makes a call whole. Raises `BadBody`."""
+        self._size += len(chunk)
+        texts = self._framing.feed(chunk)
+        self._check_size(max(self._limits, key=self._limits.__getitem__))
+        yield from self._read(texts)
+        self._check_size("max_stream_bytes" if self._framing.is_stream else "max_body_bytes")
+
+    def end(self) -> None:
+        """The body is complete. Raises `BadBody`."""
+        for _ in self._read(self._framing.end()):
+            pass
+        if self.error and not self.recognised and not self._framing.is_stream:
+            raise WrongShape(f"The body is no {self._name} response but an error. {self.error['message']}")
+        if not self.recognised and not self.error:
+            raise WrongShape(f"The body holds no {self._name} response, message or stream event")
+
+    def break_off(self, cause: str) -> None:
+        self.error = self.error or {"kind": "broken_stream", "message": cause}
+
+    def waiting(self) -> list[Draft]:
+        """The calls that have their index and have not been taken, in call order."""
+        return [draft for draft in self._reader.placed if not draft.call]
+
+    def take(self, draft: Draft) -> Call:
+        return self._reader.take(draft)
+
+    def take_rest(self) -> list[Call]:
+        """After the last event: every call not yet taken, with a `refusal` on each that must not run."""
+        reader = self._reader
+        reader.end()
+        self._changed = [draft for draft in reader.placed if draft.call and reader.changed(draft)]
+        refusal = None
+        if self.error or reader.refused:
+            cause = "broke off" if self.error else "ended in a refusal, a content filter or a failure"
+            refusal = Error(Kind.CANCELLED, f"The model's turn {cause}, so this call was not run.")
+        return [reader.take(draft, refusal) for draft in self.waiting()]
+
+    def summary(self, outcomes: Mapping[int, Outcome], max_result_chars: int, max_turn_chars: int) -> Json:
+        """The fields that a turn adds to `done`. `outcomes` is by index; a call without one is pending."""
+        reader, error = self._reader, self.error
+        calls = [draft.taken for draft in reader.placed]
+        answers = {index: Answer.of(outcome, reader.image_types) for index, outcome in outcomes.items()}
+        for call in (draft.taken for draft in self._changed):
+            answers[call.index].reword(_CHANGED + answers[call.index].text)
+            error = error or {"kind": "call_changed", "message": f"Call `{call.id}` changed after it had started."}
+        shorten(list(answers.values()), max_result_chars, max_turn_chars)
+        pending = [call for call in calls if call.index not in answers]
+        answers |= {call.index: Answer(_STAND_IN, is_error=True) for call in pending}
+        fields = {
+            "messages": reader.messages([answers[call.index] for call in calls]),
+            "stop_reason": reader.stop_reason,
+            "pending": [{"id": it.id, "index": it.index, "name": it.name, "arguments": it.arguments} for it in pending],
+            "unhandled": reader.unhandled(),
+        }
+        summary: Json = portable(fields | ({"error": error} if error else {}))
+        return summary
+
+    def _check_size(self, limit: str) -> None:
+        if self._size > self._limits[limit]:
+            raise TooLarge(f"The body is larger than {self._limits[limit]} bytes (limits.{limit})")
+
+    def _read(self, texts: Iterator[bytes]) -> Iterator[None]:
+        reader = self._reader
+        try:
+            for text in texts:
+                if self.error:
+                    return
+                proofs = reader.proofs
+                self._read_event(text)
+                self._events += 1
+                if reader.proofs > proofs and self._framing.is_stream and not (self.error or reader.refused):
+                    yield
+        except (BadBody, RecursionError) as error:
+            place = f"Event {self._events + 1} of the body" if self._framing.is_stream else "The body"
+            if isinstance(error, RecursionError):
+                raise NotJson(f"{place} cannot be read: it is nested too deeply") from error
+            raise type(error)(f"{place} cannot be read: {error}") from error
+
+    def _read_event(self, text: bytes) -> None:
+        if text.strip() == b"[DONE]":
+            self._reader.read_done()
+            return
+        try:
+            # Not `jsonio`: a fragment may end in half a surrogate pair, and a bad value must fail only its own call.
+            event = json.loads(text.decode())
+        except ValueError as error:
+            raise NotJson(f"it is not JSON ({error})") from error
+        if not isinstance(event, dict):
+            raise WrongShape("it must be a JSON object")
+        if self._reader.recognises(event):
+            self.recognised = True
+            self._reader.read(event)
+        elif not self.recognised and (others := [name for name, it in FORMATS.items() if it.recognises(event)]):
+            raise WrongShape(f"it is not {self._name}, but looks like {' or '.join(others)}")
+        if report := _reported_error(event):
+            self.error = {"kind": "provider_error", "message": f"The provider reported: {_words(report)}"}
+
+
+def _reported_error(event: Json) -> Any:
+    if event.get("error"):
+        return event["error"]
+    if "error" in (event.get("type"), event.get("object")):
+        return event
+    response = event.get("response")
+    if isinstance(response, dict) and response.get("error"):
+        return response["error"]
+    return next((it or name for name, it in event.items() if name.endswith("Exception") and it is not None), None)
+
+
+def _words(report: Any) -> str:
+    while isinstance(report, dict) and (inner := report.get("message") or report.get("error")):
+        report = inner
+    words: str = portable(report if isinstance(report, str) else json.dumps(portable(report)))
+    return words[:_MAX_QUOTED]
