@@ -1,0 +1,94 @@
+"""`type: mcp`: the tools of an MCP server, through one supervised connection."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from mcp import types
+from mcp.client._transport import Transport
+
+from callgate.backends.base import Attempt, Backend, Catalog, Operation, Send
+from callgate.backends.http.encoding import header_value
+from callgate.backends.imports import Importer, Offer
+from callgate.backends.mcp import http, outcomes, stdio
+from callgate.backends.mcp.exchange import Exchange
+from callgate.backends.mcp.link import Link
+from callgate.backends.mcp.listing import Listing
+from callgate.backends.mcp.sdk import KEY_META, silence
+from callgate.backends.mcp.supervisor import Supervisor
+from callgate.config import Config
+from callgate.config.backends import McpConfig, ToolConfig
+from callgate.config.template import Template
+from callgate.model import Outcome
+
+_FIRST_TRY_S = 12  # a legacy server that ignores the modern probe is only greeted after 10 s
+
+
+class McpBackend(Backend):
+    def __init__(self, name: str, config: Config) -> None:
+        super().__init__(name, config)
+        section = config.backends[name]
+        assert isinstance(section, McpConfig)
+        self._section = section
+        self._importer = Importer(name, config)
+        headers = {name: Template(text) for name, text in section.headers.items()}
+        self._fixed_headers = {name: header.text for name, header in headers.items() if not header.context}
+        self._call_headers = {name: header for name, header in headers.items() if header.context}
+        self._supervisor = Supervisor(self._connect, config.limits.max_result_bytes)
+        self._task: asyncio.Task[None] | None = None
+        self._listing: Listing | None = None
+        self._catalog = Catalog()
+
+    def catalog(self) -> Catalog:
+        return self._catalog
+
+    @property
+    def problem(self) -> str | None:
+        return self._supervisor.problem
+
+    async def start(self, changed: Callable[[], None]) -> None:
+        def listed(listing: Listing) -> None:
+            if listing != self._listing:
+                self._listing, self._catalog = listing, self._importer.catalog(self._offers(listing))
+                changed()
+
+        silence()
+        self._task = asyncio.create_task(self._supervisor.run(listed), name=f"mcp-{self.name}")
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._supervisor.tried.wait(), _FIRST_TRY_S)
+        if self._listing:
+            self._importer.verify(self._offers(self._listing))
+
+    async def close(self) -> None:
+        if self._task:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+
+    def _connect(self, link: Link) -> Transport:
+        if self._section.url:
+            return http.connect(self._section.url, self._fixed_headers, link)
+        return stdio.connect(self._section, self.config.source, link)
+
+    def _offers(self, listing: Listing) -> list[Offer]:
+        usable = [Offer(tool.name, partial(self._operation, tool)) for tool in listing.tools]
+        return usable + [Offer.unusable(name, reason) for name, reason in listing.unusable.items()]
+
+    def _operation(self, tool: types.Tool, name: str, settings: ToolConfig) -> Operation:
+        hints = {}
+        if self._section.trust_hints and (claims := tool.annotations):
+            hints = {"read_only": bool(claims.read_only_hint), "idempotent": bool(claims.idempotent_hint)}
+        description, prepare = tool.description or tool.title or "", partial(self._prepare, tool.name)
+        return Operation(name, description, tool.input_schema, prepare, settings, hints, None, tool.output_schema)
+
+    def _prepare(self, tool: str, arguments: dict[str, Any], context: Mapping[str, str]) -> Send:
+        headers = {name: header.fill(context, write=header_value) for name, header in self._call_headers.items()}
+        return partial(self._send, tool, arguments, headers)
+
+    async def _send(self, tool: str, arguments: dict[str, Any], headers: dict[str, str], attempt: Attempt) -> Outcome:
+        if not (link := self._supervisor.link):
+            return outcomes.unreachable()
+        key = {KEY_META: attempt.idempotency_key} if attempt.idempotency_key else {}
+        exchange = Exchange(is_call=True, headers={**headers, **attempt.trace}, meta={**attempt.trace, **key})
+        return await link.call(tool, arguments, exchange, attempt)

@@ -1,0 +1,62 @@
+"""What the SDK does not carry between a request's sender and its transport.
+
+The SDK runs each request in its sender's context, so a context variable reaches from one to the other.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Self
+
+_FAREWELL_S = 2
+
+
+class Down(Exception):
+    """The server cannot be used now. The text says why, and holds no secret."""
+
+
+@dataclass
+class Exchange:
+    is_call: bool = False
+    headers: Mapping[str, str] = field(default_factory=dict)
+    meta: Mapping[str, str] = field(default_factory=dict)
+
+    sent: bool = False
+    """False promises that the server has seen nothing of it."""
+    in_session: bool = False
+    status: int | None = None
+    retry_after: str | None = None
+    received: int = 0
+    """Bytes of an HTTP answer."""
+
+    _deadline: float | None = None
+    _timers: set[asyncio.Timeout] = field(default_factory=set)
+
+    @contextmanager
+    def current(self) -> Iterator[Self]:
+        token = CURRENT.set(self)
+        try:
+            yield self
+        finally:
+            CURRENT.reset(token)
+
+    @asynccontextmanager
+    async def wanted(self) -> AsyncIterator[None]:
+        """Raises TimeoutError out of a wait that goes on after `abandon`."""
+        async with asyncio.timeout_at(self._deadline) as timer:
+            self._timers.add(timer)
+            try:
+                yield
+            finally:
+                self._timers.discard(timer)
+
+    def abandon(self) -> None:
+        """Leave just time to tell the server. A legacy one never answers a cancelled call, nor closes its stream."""
+        self._deadline = asyncio.get_running_loop().time() + _FAREWELL_S
+        for timer in self._timers:
+            timer.reschedule(self._deadline)
+
+
+CURRENT: ContextVar[Exchange] = ContextVar("exchange")

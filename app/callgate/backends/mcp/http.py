@@ -1,0 +1,111 @@
+"""The SDK's Streamable HTTP transport, on a client that keeps the gateway's rules and sees what the SDK hides."""
+
+import asyncio
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+
+import httpx2
+from mcp.client._transport import TransportStreams
+from mcp.client.streamable_http import MCP_SESSION_ID, streamable_http_client
+
+from callgate.backends.mcp.exchange import CURRENT, Exchange
+from callgate.backends.mcp.link import Link
+
+_CONNECT_S = 10
+_GOODBYE_S = 1
+_POOL = httpx2.Limits(max_connections=None, keepalive_expiry=4)  # under the 5 s at which servers commonly close
+
+
+@asynccontextmanager
+async def connect(url: str, headers: Mapping[str, str], link: Link) -> AsyncIterator[TransportStreams]:
+    """`headers` go with every request. A call's own come from its exchange."""
+    limit = link.max_message_bytes
+    async with (
+        httpx2.AsyncClient(
+            transport=_Wire(headers, limit),
+            headers={"User-Agent": "callgate", "Accept-Encoding": "identity"},
+            timeout=httpx2.Timeout(None, connect=_CONNECT_S),
+        ) as http,
+        streamable_http_client(
+            url, http_client=http, keep_open_on_network_error=True, max_sse_event_size=limit
+        ) as ends,
+    ):
+        yield ends
+
+
+class _Wire(httpx2.AsyncHTTPTransport):
+    def __init__(self, headers: Mapping[str, str], max_bytes: int) -> None:
+        super().__init__(limits=_POOL)
+        self._headers = headers
+        self._max_bytes = max_bytes
+        self._endpoint: httpx2.URL | None = None
+
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        exchange = CURRENT.get()
+        if exchange.is_call and self._endpoint:
+            request.url = self._endpoint
+        request.headers = _with(request.headers, {**self._headers, **exchange.headers})
+        is_first = request.method == "POST" and not (exchange.is_call and exchange.sent)
+        response = await self._send(request, exchange, is_first=is_first)
+        if is_first:
+            exchange.status, exchange.retry_after = response.status_code, response.headers.get("Retry-After")
+            exchange.in_session = MCP_SESSION_ID in request.headers
+        # The SDK follows a redirect by sending again. So calls go straight to where the handshake was led, and stop.
+        if response.is_success and not exchange.is_call:
+            self._endpoint = request.url
+        if (response.is_redirect and exchange.is_call) or _is_compressed(response):
+            await response.aclose()
+            raise httpx2.DecodingError("redirected or compressed")
+        response.headers.pop("Set-Cookie", None)
+        is_stream = response.is_success and response.headers.get("Content-Type", "").startswith("text/event-stream")
+        assert isinstance(response.stream, httpx2.AsyncByteStream)
+        response.stream = _Body(response.stream, exchange, None if is_stream else self._max_bytes)
+        return response
+
+    async def _send(self, request: httpx2.Request, exchange: Exchange, *, is_first: bool) -> httpx2.Response:
+        exchange.sent = True
+        try:
+            async with exchange.wanted(), asyncio.timeout(_GOODBYE_S if request.method == "DELETE" else None):
+                return await super().handle_async_request(request)
+        except (httpx2.ConnectError, httpx2.ConnectTimeout):
+            exchange.sent = not is_first
+            raise
+        except TimeoutError:
+            raise httpx2.ReadTimeout("abandoned") from None
+
+
+class _Body(httpx2.AsyncByteStream):
+    """Ends once its request is abandoned, or past `limit`. The SDK bounds the events of a stream itself."""
+
+    def __init__(self, stream: httpx2.AsyncByteStream, exchange: Exchange, limit: int | None) -> None:
+        self._stream = stream
+        self._exchange = exchange
+        self._limit = limit
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        chunks, size = aiter(self._stream), 0
+        while self._limit is None or size <= self._limit:
+            try:
+                async with self._exchange.wanted():
+                    chunk = await anext(chunks, None)
+            except TimeoutError:
+                raise httpx2.ReadTimeout("abandoned") from None
+            if chunk is None:
+                return
+            size = self._exchange.received = size + len(chunk)
+            yield chunk
+        raise httpx2.DecodingError("too large")
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()
+
+
+def _with(headers: httpx2.Headers, added: Mapping[str, str]) -> httpx2.Headers:
+    merged = httpx2.Headers(headers, encoding="utf-8")
+    merged.update(httpx2.Headers({name: value.strip() for name, value in added.items()}, encoding="utf-8"))
+    return merged
+
+
+def _is_compressed(response: httpx2.Response) -> bool:
+    """It was not asked for, and would get past the bound on size."""
+    return response.headers.get("Content-Encoding", "identity").lower() != "identity"

@@ -1,0 +1,124 @@
+"""One connection to a server, from its handshake until it is lost: listing tools and calling them."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from importlib.metadata import version
+from typing import Any
+
+from mcp import Client, MCPError, types
+from mcp.client._transport import Transport
+from mcp.client.session import ClientSession
+from mcp.client.subscriptions import SubscriptionLost
+from pydantic import TypeAdapter
+
+from callgate.backends.base import Attempt, too_large
+from callgate.backends.imports import pauses
+from callgate.backends.mcp import outcomes
+from callgate.backends.mcp.exchange import CURRENT, Exchange
+from callgate.backends.mcp.listing import Listing
+from callgate.model import Outcome
+
+_MIN_MESSAGE_BYTES = 16 * 1024 * 1024
+_SETTLE_S = 1
+_AS_SENT = TypeAdapter(dict[str, Any])
+"""The SDK's own result type would drop the members of a block that it does not know."""
+
+
+class Link:
+    def __init__(self, max_result_bytes: int) -> None:
+        self._max_result_bytes = max_result_bytes
+        self.max_message_bytes = max(4 * max_result_bytes, _MIN_MESSAGE_BYTES)
+        """A message may hold its result twice, and escaped. A list of tools is no result at all."""
+        self.stale = asyncio.Event()
+        """Set when the tools should be listed again, which also shows whether the server still answers."""
+        self.lost: str | None = None
+        self.overflowed = False
+        self.was_ready = False
+        self._session: ClientSession | None = None
+        self._listing = Listing()
+        self._calls: set[asyncio.Future[None]] = set()
+
+    def lose(self, reason: str) -> None:
+        self.lost = reason
+        self.stale.set()
+
+    @contextlib.asynccontextmanager
+    async def open(self, transport: Transport) -> AsyncIterator[None]:
+        """Must be entered and left by one task, which does nothing else: the SDK may cancel it."""
+        async with Client(
+            transport,
+            client_info=types.Implementation(name="callgate", version=version("callgate")),
+            message_handler=self._on_message,
+            middleware=[self._on_request],
+            validate_tool_results=False,
+            cache=None,
+        ) as client:
+            self._session = client.session
+            listening = asyncio.create_task(self._listen(client))
+            try:
+                yield
+                if self._calls:  # the server may be about to say that they did not run
+                    await asyncio.wait(self._calls, timeout=_SETTLE_S)
+            finally:
+                self._session = None
+                listening.cancel()
+
+    async def list_tools(self) -> Listing:
+        assert self._session
+        self.stale.clear()
+        self._listing = Listing()
+        await self._listing.read(self._session, self.max_message_bytes)
+        self.was_ready = True
+        return self._listing
+
+    async def call(self, name: str, arguments: dict[str, Any], exchange: Exchange, attempt: Attempt) -> Outcome:
+        if self._session is None or self.lost:
+            return outcomes.unreachable()
+        request = types.CallToolRequest(params=types.CallToolRequestParams(name=name, arguments=arguments))
+        self._calls.add(ended := asyncio.get_running_loop().create_future())
+        try:
+            with exchange.current():  # `Client.call_tool` would send some calls again by itself
+                result = await self._session.send_request(request, _AS_SENT)
+        except (MCPError, ValueError) as error:
+            return self._failure(error, exchange, attempt)
+        finally:
+            exchange.abandon()
+            self._calls.discard(ended)
+            ended.set_result(None)
+        return outcomes.of_result(result, self._max_result_bytes)
+
+    def _failure(self, error: Exception, exchange: Exchange, attempt: Attempt) -> Outcome:
+        if exchange.sent and (self.overflowed or exchange.received > self.max_message_bytes):
+            return too_large(self._max_result_bytes)
+        if outcomes.is_session_lost(error, exchange):
+            self.lose("The server has ended the session.")
+        elif outcomes.casts_doubt(error, exchange):
+            self.stale.set()
+        return outcomes.of_error(error, exchange, attempt)
+
+    async def _on_request(self, message: Any, send: Any) -> dict[str, Any]:
+        """The gateway's trace context replaces the SDK's, and a list is sifted before the SDK validates it."""
+        meta = CURRENT.get().meta if message.method == "tools/call" else None
+        result: dict[str, Any] = await send(message.with_meta(meta) if meta else message)
+        if message.method == "tools/list":
+            return self._listing.sift(result, message.context.protocol_version)
+        return result
+
+    async def _on_message(self, message: types.ServerNotification | Exception) -> None:
+        if isinstance(message, types.ToolListChangedNotification):
+            self.stale.set()
+
+    async def _listen(self, client: Client) -> None:
+        """A modern server tells of changes only when asked to."""
+        tools = client.server_capabilities.tools
+        if not (client.session.discover_result and tools and tools.list_changed):
+            return
+        for pause in pauses():
+            with Exchange().current(), contextlib.suppress(MCPError, SubscriptionLost, ValueError):
+                async with client.listen(tools_list_changed=True) as changes:
+                    self.stale.set()  # for any change while nobody listened
+                    async for _ in changes:
+                        self.stale.set()
+                self.stale.set()
+            await asyncio.sleep(pause)

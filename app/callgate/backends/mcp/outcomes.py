@@ -1,0 +1,80 @@
+"""What a server's answer, or the lack of one, says about an attempt. No I/O."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import httpx2
+from mcp import MCPError, types
+from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
+
+from callgate import jsonio
+from callgate.backends.base import Attempt, failure, too_large
+from callgate.backends.http.statuses import status_error
+from callgate.backends.mcp.exchange import Exchange
+from callgate.model import Error, Kind, Outcome
+
+_REFUSALS = (types.INVALID_PARAMS, types.METHOD_NOT_FOUND)
+
+
+def of_result(result: dict[str, Any], limit: int) -> Outcome:
+    if result.get("resultType") == "input_required":
+        message = "The tool asked for further input, which the gateway cannot give."
+        return failure(Kind.INTERNAL, message, may_have_run=True)
+    blocks: Sequence[Any] = result.get("content", [])
+    text, structured = joined_text(blocks), result.get("structuredContent")
+    try:
+        value, content = jsonio.dumps(text if structured is None else structured), jsonio.dumps(blocks)
+    except ValueError as error:
+        return _unreadable(error)
+    if max(len(value), len(content)) > limit:
+        return too_large(limit)
+    if result.get("isError"):
+        words = text or ("The tool gave no reason." if structured is None else value.decode())
+        return Outcome(error=Error(Kind.TOOL_ERROR, words, may_have_run=True), content=content)
+    return Outcome(value, content=content)
+
+
+def joined_text(blocks: Sequence[Any]) -> str:
+    return "\n".join(block["text"] for block in blocks if block["type"] == "text")
+
+
+def of_error(error: Exception, exchange: Exchange, attempt: Attempt) -> Outcome:
+    if not exchange.sent or is_session_lost(error, exchange):
+        return unreachable()
+    if not isinstance(error, MCPError):
+        return _unreadable(error)
+    if exchange.status == 400 and error.code == types.HEADER_MISMATCH:
+        return failure(Kind.TRANSIENT, "The tool's definition has just changed.", may_have_run=False)
+    if exchange.status and exchange.status >= 300:
+        is_stand_in = error.code == types.INTERNAL_ERROR or isinstance(error, ConnectionClosedError)
+        words = "" if is_stand_in else error.message
+        return Outcome(error=status_error(exchange.status, attempt, words, exchange.retry_after))
+    if isinstance(error.__cause__, httpx2.DecodingError):
+        return _unreadable(error.__cause__)
+    if isinstance(error, ConnectionClosedError):
+        message = "The connection to the backend was lost after the call was sent."
+        return failure(Kind.TRANSIENT, message, may_have_run=True, cause=type(error.__cause__ or error).__name__)
+    if error.code in _REFUSALS:  # servers also answer so from inside a tool, so it proves nothing about what was done
+        return failure(Kind.TOOL_ERROR, f"The tool refused the call: {error.message}", may_have_run=True)
+    return failure(Kind.INTERNAL, f"The backend failed (JSON-RPC error {error.code}).", may_have_run=True)
+
+
+def unreachable() -> Outcome:
+    return failure(Kind.TRANSIENT, "The backend could not be reached.", may_have_run=False)
+
+
+def is_session_lost(error: BaseException, exchange: Exchange) -> bool:
+    """The protocol says 404. Many servers on the TypeScript SDK say 400, with code -32000."""
+    bent = exchange.in_session and exchange.status == 400 and getattr(error, "code", None) == -32000
+    return bent or isinstance(error, SessionNotFoundError)
+
+
+def casts_doubt(error: Exception, exchange: Exchange) -> bool:
+    """Whether the server may be gone, or its tools no longer be as listed."""
+    refused = isinstance(error, MCPError) and error.code in _REFUSALS
+    return refused or isinstance(error, ConnectionClosedError) or exchange.status in (400, 404)
+
+
+def _unreadable(error: BaseException) -> Outcome:
+    message = "The backend's answer is unreadable: it is not a tool's result."
+    return failure(Kind.INTERNAL, message, may_have_run=True, cause=type(error).__name__)

@@ -1,0 +1,114 @@
+"""`type: openapi`: the operations of a document, read from a file at once or fetched from a URL at start-up."""
+
+import asyncio
+from collections.abc import Callable
+
+import aiohttp
+from yarl import URL
+
+from callgate.backends.base import Backend, Catalog
+from callgate.backends.http.sender import Sender, read_body
+from callgate.backends.imports import Importer, pauses
+from callgate.backends.openapi.document import MAX_BYTES, BadDocument, Document, Unreadable
+from callgate.backends.openapi.operations import Operations
+from callgate.config import Config, ConfigError
+from callgate.config.backends import OpenApiConfig
+from callgate.config.template import Template
+
+_FETCH_S = 10
+
+
+class OpenApiBackend(Backend):
+    def __init__(self, name: str, config: Config) -> None:
+        super().__init__(name, config)
+        section = config.backends[name]
+        assert isinstance(section, OpenApiConfig)
+        self._section = section
+        self._importer = Importer(name, config)
+        self._senders: dict[str, Sender] = {}
+        self._retrying: asyncio.Task[None] | None = None
+        self._problem = "The document has not been fetched yet." if section.spec_is_url else None
+        self._catalog = Catalog() if section.spec_is_url else self._from_file()
+
+    def catalog(self) -> Catalog:
+        return self._catalog
+
+    @property
+    def problem(self) -> str | None:
+        return self._problem or next(filter(None, (sender.problem for sender in self._senders.values())), None)
+
+    async def start(self, changed: Callable[[], None]) -> None:
+        if not self._section.spec_is_url:
+            return
+        try:
+            await self._from_url(changed, at_start=True)
+        except Unreadable as error:
+            self._problem = f"The document {error}."
+            self._retrying = asyncio.create_task(self._keep_trying(changed))
+        except BadDocument as error:
+            raise self._fault(str(error)) from None
+
+    async def close(self) -> None:
+        if self._retrying:
+            self._retrying.cancel()
+            await asyncio.wait([self._retrying])
+        await asyncio.gather(*(sender.close() for sender in self._senders.values()))
+
+    async def _keep_trying(self, changed: Callable[[], None]) -> None:
+        for pause in pauses():
+            await asyncio.sleep(pause)
+            try:
+                return await self._from_url(changed, at_start=False)
+            except BadDocument as error:
+                self._problem = f"The document {error}."
+
+    def _from_file(self) -> Catalog:
+        path = self.config.source.folder / self._section.spec
+        try:
+            with path.open("rb") as file:
+                data = file.read(MAX_BYTES + 1)
+            return self._import(Document(data, is_json=path.suffix.lower() == ".json"), at_start=True)
+        except OSError as error:
+            raise self._fault(
+                f"{path} cannot be read: {error.strerror}. Give a path from this file, or a URL"
+            ) from None
+        except BadDocument as error:
+            raise self._fault(f"{path.name} {error}") from None
+
+    async def _from_url(self, changed: Callable[[], None], *, at_start: bool) -> None:
+        data, is_json = await self._fetch()
+        document = await asyncio.to_thread(Document, data, is_json=is_json)  # large YAML takes seconds
+        self._catalog, self._problem = self._import(document, at_start=at_start), None
+        changed()
+
+    async def _fetch(self) -> tuple[bytes, bool]:
+        """The document, and whether it is JSON. Credentials go along only if the API itself serves it."""
+        url, section = URL(self._section.spec), self._section
+        same_origin = section.base_url and URL(section.base_url).origin() == url.origin()
+        headers = {name: text for name, text in section.headers.items() if same_origin and not Template(text).context}
+        try:
+            async with (
+                aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=_FETCH_S)) as session,
+                session.get(url, headers=headers, allow_redirects=not headers) as answer,
+            ):
+                if answer.status != 200:
+                    raise Unreadable(f"could not be fetched (HTTP {answer.status})")
+                is_json = answer.content_type.endswith(("/json", "+json")) or url.suffix.lower() == ".json"
+                return await read_body(answer, MAX_BYTES), is_json
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise Unreadable(f"could not be fetched ({type(error).__name__})") from error
+
+    def _import(self, document: Document, *, at_start: bool) -> Catalog:
+        offers = list(Operations(document, self._section, self._sender).offers())
+        if at_start:
+            self._importer.verify(offers)
+        return self._importer.catalog(offers)
+
+    def _sender(self, base_url: str) -> Sender:
+        if base_url not in self._senders:
+            section, limit = self._section, self.config.limits.max_result_bytes
+            self._senders[base_url] = Sender(base_url, section.headers, section.query, limit)
+        return self._senders[base_url]
+
+    def _fault(self, cause: str) -> ConfigError:
+        return self.config.source.error(("backends", self.name, "spec"), cause)

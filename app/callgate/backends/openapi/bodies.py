@@ -1,0 +1,100 @@
+"""An operation's request body: which of its media types is used, and how `body` is written as that."""
+
+import secrets
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import unquote
+
+from callgate import jsonio
+from callgate.backends.http.encoding import escape
+from callgate.backends.imports import Unusable
+from callgate.backends.openapi.document import Document
+from callgate.backends.openapi.styles import Style
+from callgate.model import Kind, Refused
+
+_JSON = "application/json"
+_FORM = "application/x-www-form-urlencoded"
+_MULTIPART = "multipart/form-data"
+_NAME_ESCAPES = str.maketrans({'"': "%22", "\\": "%5C", "\r": "%0D", "\n": "%0A"})
+
+
+class Body:
+    def __init__(self, document: Document, declared: dict[str, Any]) -> None:
+        content = document.section(declared.get("content"), "a request body with `content`")
+        offered = {_bare(media_type): media for media_type, media in content.items()}
+        vendors = (media_type for media_type in offered if media_type.endswith(("/json", "+json")))
+        preferred = (_JSON, *vendors, _FORM, _MULTIPART, "application/*", "*/*")
+        if not (chosen := next((media_type for media_type in preferred if media_type in offered), None)):
+            raise Unusable(f"takes a body of {', '.join(map(repr, content))}, and only JSON and forms are sent")
+        media = document.section(offered[chosen] or {}, "a media type")
+        self._media_type = _JSON if "*" in chosen else chosen
+        self.required = declared.get("required") is True
+        self.description = declared.get("description")
+        self.schema = media.get("schema", {})
+        if chosen in (_FORM, _MULTIPART):
+            self._read_fields(document, media)
+
+    def encode(self, value: Any) -> tuple[str, bytes]:
+        """The content type and the bytes."""
+        if self._media_type not in (_FORM, _MULTIPART):
+            return self._media_type, jsonio.dumps(value)
+        if not isinstance(value, dict):
+            raise Refused(Kind.SCHEMA, "'body' is sent as a form, so it must be an object.")
+        if self._media_type == _FORM:
+            return _FORM, "&".join(map("=".join, self._form_fields(value))).encode()
+        boundary = secrets.token_hex(16)
+        parts = "".join(f"--{boundary}\r\n{part}\r\n" for part in self._parts(value))
+        return f"{_MULTIPART}; boundary={boundary}", f"{parts}--{boundary}--\r\n".encode()
+
+    def _read_fields(self, document: Document, media: dict[str, Any]) -> None:
+        schema = document.section(self.schema, "a form's schema")
+        self._fields = document.section(schema.get("properties", {}), "a form with `properties`")
+        if files := [name for name, field in self._fields.items() if _is_file(document, field)]:
+            raise Unusable(f"takes a file as {files[0]!r}, which JSON arguments cannot hold")
+        self._styles: dict[str, Style] = {}
+        self._as_json: set[str] = set()
+        for name, node in document.section(media.get("encoding", {}), "an `encoding`").items():
+            encoding = document.section(node, "an `encoding`")
+            if encoding.keys() & {"style", "explode", "allowReserved"}:
+                self._styles[name] = Style.read(name, "query", encoding)
+            elif _bare(str(encoding.get("contentType"))) == _JSON:
+                self._as_json.add(name)
+
+    def _form_fields(self, body: dict[str, Any]) -> Iterator[tuple[str, str]]:
+        for name, value in body.items():
+            if style := self._styles.get(name):
+                yield from style.fields(value, self._fields)
+            else:
+                yield from ((escape(name), escape(text)) for text, _ in self._unstyled(name, value))
+
+    def _parts(self, body: dict[str, Any]) -> Iterator[str]:
+        for name, value in body.items():
+            if style := self._styles.get(name):
+                yield from (_part(unquote(key), unquote(text)) for key, text in style.fields(value, self._fields))
+            else:
+                yield from (_part(name, text, is_json) for text, is_json in self._unstyled(name, value))
+
+    def _unstyled(self, name: str, value: Any) -> Iterator[tuple[str, bool]]:
+        """A list is one field for each item, and an object is JSON. Gives each text, and whether it is JSON."""
+        whole = name in self._as_json
+        for item in value if isinstance(value, list) and not whole else [value]:
+            if item is not None:
+                is_json = whole or isinstance(item, dict | list)
+                yield (jsonio.dumps(item).decode() if is_json else jsonio.as_text(item)), is_json
+
+
+def _part(name: str, text: str, is_json: bool = False) -> str:
+    content_type = f"Content-Type: {_JSON}\r\n" if is_json else ""
+    return f'Content-Disposition: form-data; name="{name.translate(_NAME_ESCAPES)}"\r\n{content_type}\r\n{text}'
+
+
+def _bare(media_type: str) -> str:
+    return media_type.partition(";")[0].strip().lower()
+
+
+def _is_file(document: Document, node: Any) -> bool:
+    field = document.resolve(node)
+    item = document.resolve(field.get("items", field)) if isinstance(field, dict) else None
+    return isinstance(item, dict) and (
+        item.get("format") == "binary" or ("contentMediaType" in item and "contentEncoding" not in item)
+    )

@@ -1,0 +1,143 @@
+"""One operation: the arguments that it takes, and the request that they become."""
+
+import re
+import uuid
+from collections.abc import Iterator, Mapping, Set
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+from urllib.parse import parse_qsl, quote
+
+from callgate import jsonio
+from callgate.backends.http.encoding import escape, header_value, path_value
+from callgate.backends.http.sender import Request
+from callgate.backends.imports import Unusable
+from callgate.backends.openapi.bodies import Body
+from callgate.backends.openapi.document import Document
+from callgate.backends.openapi.styles import LOCATIONS, Style
+from callgate.config.backends import HEADER_NAME
+from callgate.model import Kind, Refused
+
+_FIELD = re.compile(r"\{([^{}]*)\}")
+_GATEWAY_HEADERS = {
+    *("accept", "accept-encoding", "authorization", "connection", "content-length", "content-type", "expect", "host"),
+    *("idempotency-key", "traceparent", "tracestate", "transfer-encoding", "upgrade"),
+}
+
+
+@dataclass(frozen=True)
+class Configured:
+    """The names that the configuration fills, and that the model therefore never sees. Headers are in lower case."""
+
+    headers: Set[str]
+    query: Set[str]
+
+    def covers(self, location: str, name: str) -> bool:
+        if location == "header":
+            return name.lower() in self.headers or name.lower() in _GATEWAY_HEADERS
+        return "cookie" in self.headers if location == "cookie" else location == "query" and name in self.query
+
+
+@dataclass(frozen=True)
+class _Parameter:
+    location: str
+    style: Style
+    as_json: bool
+
+
+class Endpoint:
+    def __init__(self, document: Document, method: str, path: str, declared: dict[str, Any], fixed: Configured) -> None:
+        """`declared` is the operation, with its path's parameters in front of its own. Raises `Unusable`."""
+        path, _, query = path.partition("#")[0].partition("?")
+        self._method = method
+        self._segments = [_FIELD.split(segment) for segment in path.removeprefix("/").split("/")]
+        self._query = dict(parse_qsl(query, keep_blank_values=True))
+        self._parameters: dict[str, _Parameter] = {}
+        self.properties: dict[str, Any] = {}
+        """Each argument's schema, as the document has it."""
+        self.required: list[str] = []
+
+        self._body = None
+        if body := declared.get("requestBody"):
+            self._body = Body(document, document.section(body, "a request body"))
+        parameters = dict(_parameters(document, declared["parameters"]))
+        self._takes_key = ("header", "idempotency-key") in parameters
+        in_path = _FIELD.findall(path)
+        if missing := [name for name in in_path if ("path", name) not in parameters]:
+            raise Unusable(f"does not declare the parameter {missing[0]!r} of its path")
+        for (location, name), parameter in sorted(parameters.items(), key=lambda item: LOCATIONS.index(item[0][0])):
+            unused = name not in in_path if location == "path" else location == "query" and name in self._query
+            if not unused and not fixed.covers(location, name):
+                self._add_parameter(document, location, parameter)
+        if self._body:
+            self._add_argument("body", self._body.schema, self._body.description, required=self._body.required)
+
+    def request(self, arguments: Mapping[str, Any]) -> Request:
+        query = [(escape(name), escape(value)) for name, value in self._query.items()]
+        query += self._fields("query", arguments)
+        headers = {"Accept": "application/json, */*;q=0.8"}
+        for style, value in self._values("header", arguments):
+            headers[style.name] = style.text(value, partial(header_value, style.name))
+        if cookies := "; ".join(map("=".join, self._fields("cookie", arguments))):
+            headers["Cookie"] = cookies
+        if self._takes_key:  # a call that has a key sends that instead
+            headers["Idempotency-Key"] = str(uuid.uuid4())
+        body = None
+        if self._body and "body" in arguments:
+            headers["Content-Type"], body = self._body.encode(arguments["body"])
+        return Request(self._method, self._path(arguments), query, headers, body)
+
+    def _add_parameter(self, document: Document, location: str, declared: dict[str, Any]) -> None:
+        name = argument = declared["name"]
+        if location == "header" and not HEADER_NAME.fullmatch(name):
+            raise Unusable(f"has the parameter {name!r}, which cannot be a header's name")
+        while argument in self._parameters or (argument == "body" and self._body):
+            argument = f"{argument}_{location}"
+        content = document.section(declared.get("content", {}), "a parameter with `content`")
+        media_type, media = next(iter(content.items()), ("", declared))
+        self._parameters[argument] = _Parameter(location, Style.read(name, location, declared), "json" in media_type)
+        schema = document.section(media, "a media type").get("schema", {})
+        required = location == "path" or declared.get("required") is True
+        self._add_argument(argument, schema, declared.get("description"), required=required)
+
+    def _add_argument(self, name: str, schema: Any, description: Any, *, required: bool) -> None:
+        described = isinstance(description, str) and isinstance(schema, dict)
+        self.properties[name] = schema | {"description": description} if described else schema
+        if required:
+            self.required.append(name)
+
+    def _values(self, location: str, arguments: Mapping[str, Any]) -> Iterator[tuple[Style, Any]]:
+        for argument, parameter in self._parameters.items():
+            if parameter.location == location and (value := arguments.get(argument)) is not None:
+                yield parameter.style, jsonio.dumps(value).decode() if parameter.as_json else value
+
+    def _fields(self, location: str, arguments: Mapping[str, Any]) -> list[tuple[str, str]]:
+        names = {*self._query, *(it.style.name for it in self._parameters.values() if it.location == location)}
+        return [field for style, value in self._values(location, arguments) for field in style.fields(value, names)]
+
+    def _path(self, arguments: Mapping[str, Any]) -> str:
+        given = {style.name: (style, value) for style, value in self._values("path", arguments)}
+
+        def fill(name: str) -> str:
+            style, value = given.get(name, (None, None))
+            path_value(name, value)
+            assert style is not None
+            return style.text(value)
+
+        path = ""
+        for parts in self._segments:  # literal text and the names of parameters, in turns
+            text = "".join(fill(it) if index % 2 else quote(it, "%:@!$&'()*+,;=") for index, it in enumerate(parts))
+            if len(parts) > 1 and text in ("", ".", ".."):
+                raise Refused(Kind.SCHEMA, f"{parts[1]!r} would leave a part of the path empty, '.' or '..'.")
+            path += f"/{text}"
+        return path
+
+
+def _parameters(document: Document, declared: list[Any]) -> Iterator[tuple[tuple[str, str], dict[str, Any]]]:
+    """Each parameter under what identifies it, so that an operation's own replaces its path's."""
+    for node in declared:
+        parameter = document.section(node, "a parameter")
+        location, name = parameter.get("in"), parameter.get("name")
+        if location not in LOCATIONS or not isinstance(name, str):
+            raise Unusable(f"has the parameter {name!r} in {location!r}, where it needs a name and one of {LOCATIONS}")
+        yield (location, name.lower() if location == "header" else name), parameter

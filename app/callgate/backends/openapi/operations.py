@@ -1,0 +1,88 @@
+"""Walking a document: its operations, their names, and the server of each."""
+
+import re
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+from urllib.parse import urljoin
+
+from yarl import URL
+
+from callgate.backends.base import Operation
+from callgate.backends.http.sender import Sender
+from callgate.backends.imports import Offer, Unusable
+from callgate.backends.openapi.document import BadDocument, Document
+from callgate.backends.openapi.endpoint import Configured, Endpoint
+from callgate.backends.openapi.schemas import Schemas
+from callgate.config.backends import OpenApiConfig, ToolConfig
+
+_METHODS = ("get", "head", "post", "put", "patch", "delete", "options", "trace")
+
+
+class Operations:
+    def __init__(self, document: Document, section: OpenApiConfig, sender: Callable[[str], Sender]) -> None:
+        """`sender` gives the one for a base URL."""
+        self._document = document
+        self._section = section
+        self._sender = sender
+        self._schemas = Schemas(document)
+        query = {*section.query, *URL(section.base_url or "").query}
+        self._configured = Configured({name.lower() for name in section.headers}, query)
+
+    def offers(self) -> Iterator[Offer]:
+        for path, node in self._document.root["paths"].items():
+            if path.startswith("x-"):
+                continue
+            try:
+                item = self._document.section(node, "a path")
+            except Unusable as reason:
+                yield Offer.unusable(_name("", path, None), str(reason))
+                continue
+            for method in filter(_METHODS.__contains__, item):
+                yield Offer(_name(method, path, item[method]), partial(self._build, method, path, item))
+
+    def _build(self, method: str, path: str, item: dict[str, Any], name: str, settings: ToolConfig) -> Operation:
+        if method == "trace":
+            raise Unusable("is a TRACE, whose answer would show the gateway's credentials")
+        own = self._document.section(item[method], "an operation")
+        shared, parameters = item.get("parameters") or [], own.get("parameters") or []
+        if not isinstance(shared, list) or not isinstance(parameters, list):
+            raise Unusable("has `parameters` that is not a list")
+        declared = own | {"parameters": shared + parameters}
+        endpoint = Endpoint(self._document, method.upper(), path, declared, self._configured)
+        sender = self._sender(self._section.base_url or self._server(own.get("servers") or item.get("servers")))
+        return Operation(
+            name,
+            _description(own) or _description(item) or f"{method.upper()} {path}",
+            settings.input_schema or self._schemas.arguments(endpoint.properties, endpoint.required),
+            lambda arguments, context: sender.prepare(endpoint.request(arguments), context),
+            settings,
+            hints={"read_only": True} if method in ("get", "head") else {},
+            method=method.upper(),
+        )
+
+    def _server(self, own: Any) -> str:
+        """The first of the nearest `servers`. A relative one starts from the document's own URL."""
+        try:
+            server = (own or self._document.root.get("servers") or [{"url": "/"}])[0]
+            text = re.sub(r"\{([^{}]*)\}", lambda name: str(server["variables"][name[1]]["default"]), server["url"])
+            url = URL(urljoin(self._section.spec, text))
+        except (LookupError, TypeError, ValueError):
+            url = URL()
+        if url.scheme in ("http", "https") and url.host:
+            return str(url)
+        if own:
+            raise Unusable("names no http:// or https:// server. Set `base_url`")
+        raise BadDocument("names no http:// or https:// server. Set `base_url`")
+
+
+def _name(method: str, path: str, operation: Any) -> str:
+    """Its `operationId`, or else a name such as `get_orders_id`."""
+    if isinstance(operation, dict) and operation.get("operationId"):
+        return str(operation["operationId"])
+    return "_".join(re.findall(r"[\w-]+", f"{method} {path}"))
+
+
+def _description(node: dict[str, Any]) -> str:
+    texts = (text.strip() for key in ("summary", "description") if isinstance(text := node.get(key), str))
+    return "\n\n".join(dict.fromkeys(filter(None, texts)))

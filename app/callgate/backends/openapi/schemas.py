@@ -1,0 +1,131 @@
+"""From a document's schemas to one self-contained JSON Schema 2020-12 for each tool."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from callgate.backends.imports import Unusable
+from callgate.backends.openapi.document import Document
+
+_HOLDS_ONE = {
+    *("additionalProperties", "contains", "else", "if", "items", "not", "propertyNames", "then"),
+    *("unevaluatedItems", "unevaluatedProperties"),
+}
+_HOLDS_LIST = {"allOf", "anyOf", "oneOf", "prefixItems"}
+_HOLDS_NAMED = {"dependentSchemas", "patternProperties", "properties"}
+_COPIED = {
+    *("const", "contentEncoding", "contentMediaType", "default", "dependentRequired", "deprecated", "description"),
+    *("enum", "exclusiveMaximum", "exclusiveMinimum", "format", "maxContains", "maximum", "maxItems", "maxLength"),
+    *("maxProperties", "minContains", "minimum", "minItems", "minLength", "minProperties", "multipleOf", "pattern"),
+    *("title", "type", "uniqueItems"),
+}
+_NULL = {"type": "null"}
+
+
+@dataclass(frozen=True)
+class _Definition:
+    schema: Any
+    uses: list[str]
+
+
+class Schemas:
+    """Converts what a reference points at once, however many operations use it, and keeps it under `$defs`."""
+
+    def __init__(self, document: Document) -> None:
+        self._document = document
+        self._names: dict[str, str] = {}
+        self._taken: set[str] = set()
+        self._definitions: dict[str, _Definition] = {}
+
+    def arguments(self, properties: dict[str, Any], required: list[str]) -> dict[str, Any]:
+        """The schema of an object with these members. Each one's own reference is written out, for models to read."""
+        uses: list[str] = []
+        converted = {name: self._convert(self._document.resolve(node), uses) for name, node in properties.items()}
+        definitions = {}
+        for reference in uses:  # grows as it is read, so a long chain of references needs no deep stack
+            if (name := self._name(reference)) not in definitions:
+                definition = self._define(reference)
+                definitions[name] = definition.schema
+                uses.extend(definition.uses)
+        schema = {"type": "object", "properties": converted, "additionalProperties": False}
+        return schema | {key: value for key, value in (("required", required), ("$defs", definitions)) if value}
+
+    def _define(self, reference: str) -> _Definition:
+        if reference not in self._definitions:
+            uses: list[str] = []
+            schema = self._convert(self._document.resolve({"$ref": reference}), uses)
+            self._definitions[reference] = _Definition(schema, uses)
+        return self._definitions[reference]
+
+    def _name(self, reference: str) -> str:
+        if reference not in self._names:
+            name = re.sub(r"[^A-Za-z0-9_.-]", "_", reference.rpartition("/")[2])
+            while name in self._taken:
+                name = f"{name}_{len(self._taken)}"
+            self._taken.add(name)
+            self._names[reference] = name
+        return self._names[reference]
+
+    def _convert(self, node: Any, uses: list[str]) -> Any:
+        if isinstance(node, bool):
+            return node
+        if not isinstance(node, dict):
+            raise Unusable("has a schema that is not an object")
+        schema: dict[str, Any] = {}
+        for keyword, value in node.items():
+            if keyword in _COPIED or (keyword in ("required", "examples") and isinstance(value, list)):
+                schema[keyword] = value
+            elif keyword in _HOLDS_ONE:
+                schema[keyword] = self._convert(value, uses)
+            elif keyword in _HOLDS_LIST:
+                convert = self._branch if keyword in ("anyOf", "oneOf") else self._convert
+                schema[keyword] = [convert(part, uses) for part in _shaped(keyword, value, list)]
+            elif keyword in _HOLDS_NAMED:
+                parts = _shaped(keyword, value, dict).items()
+                schema[keyword] = {name: self._convert(part, uses) for name, part in parts if not self._unsent(part)}
+            elif keyword == "$ref":
+                self._document.target(value)
+                uses.append(value)
+                schema[keyword] = f"#/$defs/{self._name(value)}"
+            elif keyword == "example":
+                schema.setdefault("examples", [value])
+        if "required" in schema:
+            unsent = node.get("properties", {}).keys() - schema.get("properties", {}).keys()
+            schema["required"] = [name for name in dict.fromkeys(map(str, schema["required"])) if name not in unsent]
+        if "discriminator" in node and "oneOf" in schema and "anyOf" not in schema:
+            schema["anyOf"] = schema.pop("oneOf")  # the branches may overlap, as the discriminator picks among them
+        _numeric_bounds(schema)
+        return _or_null(schema) if node.get("nullable") is True else schema
+
+    def _branch(self, node: Any, uses: list[str]) -> Any:
+        """Generators write "or null" as a branch that says only `nullable`, which by the letter allows anything."""
+        return _NULL if node == {"nullable": True} else self._convert(node, uses)
+
+    def _unsent(self, node: Any) -> bool:
+        """A `readOnly` property belongs to answers alone, even where it is `required`."""
+        node = self._document.resolve(node)
+        return isinstance(node, dict) and node.get("readOnly") is True
+
+
+def _shaped(keyword: str, value: Any, shape: type) -> Any:
+    if not isinstance(value, shape):
+        raise Unusable(f"has a schema whose `{keyword}` is not {'a list' if shape is list else 'an object'}")
+    return value
+
+
+def _numeric_bounds(schema: dict[str, Any]) -> None:
+    """OpenAPI 3.0 has a flag beside the bound, where JSON Schema has the bound itself."""
+    for flag, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
+        if isinstance(schema.get(flag), bool) and schema.pop(flag) and bound in schema:
+            schema[flag] = schema.pop(bound)
+
+
+def _or_null(schema: dict[str, Any]) -> dict[str, Any]:
+    if schema.keys() & {"$ref", "allOf", "anyOf", "oneOf", "not", "const"}:
+        words = {"description": schema.pop("description")} if "description" in schema else {}
+        return words | {"anyOf": [schema, _NULL]}
+    if isinstance(kind := schema.get("type"), str) and kind != "null":
+        schema["type"] = [kind, "null"]
+    if isinstance(values := schema.get("enum"), list) and None not in values:
+        schema["enum"] = [*values, None]
+    return schema
