@@ -24,7 +24,14 @@ class Admission:
     """Of one attempt: `apply`, `granted`, `confirmed`, then `begin` and `end`, or `withdraw` at any point."""
 
     def __init__(
-        self, tool: Tool, limits: Sequence[Limit], seats: Seats, rank: int, store: Store, lines: Lines, needs_store: bool
+        self,
+        tool: Tool,
+        limits: Sequence[Limit],
+        seats: Seats,
+        rank: int,
+        store: Store,
+        lines: Lines,
+        needs_store: bool,
     ) -> None:
         self._tool = tool
         self._limits = limits
@@ -123,7 +130,9 @@ class Admission:
         if waiter:
             waiter.called.clear()
         if paused_ms := self._breaker.paused_ms:
-            return Full(Limit(f"pause:{self._tool.name}", "the pause that its backend asked for", 0, paused_ms), paused_ms)
+            return Full(
+                Limit(f"pause:{self._tool.name}", "the pause that its backend asked for", 0, paused_ms), paused_ms
+            )
         if waiter is None:
             return None
         if self._limits:

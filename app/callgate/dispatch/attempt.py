@@ -15,7 +15,9 @@ async def make_attempt(send: Send, attempt: Attempt, timeout_ms: int, hold: Hold
 
     def time_out() -> None:
         if not over.done():
-            over.set_result(failure(Kind.TIMEOUT, f"The tool gave no answer within {timeout_ms} ms.", may_have_run=True))
+            over.set_result(
+                failure(Kind.TIMEOUT, f"The tool gave no answer within {timeout_ms} ms.", may_have_run=True)
+            )
 
     def ended(work: asyncio.Future[Outcome]) -> None:
         if hold:

@@ -30,7 +30,9 @@ class Plan:
     """Set once the arguments are whole and valid."""
 
     def step(self) -> Step:
-        step = Step(self.call.id, self.call.name, [*self.call.depends_on, *self.refers_to], is_doomed=bool(self.refusal))
+        step = Step(
+            self.call.id, self.call.name, [*self.call.depends_on, *self.refers_to], is_doomed=bool(self.refusal)
+        )
         if self.tool:
             step.after = self.tool.policy.after
             step.lanes = () if self.refusal else self._lanes(self.tool)

@@ -62,7 +62,9 @@ class Results:
 
     def _resolve(self, call_id: str, pointer: Any) -> Any:
         if not (isinstance(pointer, str) and _POINTER.fullmatch(pointer)):
-            raise Refused(Kind.SCHEMA, f"The pointer into call {call_id!r} is not a JSON Pointer such as '/items/0/id'.")
+            raise Refused(
+                Kind.SCHEMA, f"The pointer into call {call_id!r} is not a JSON Pointer such as '/items/0/id'."
+            )
         if call_id not in self._parsed:
             self._parsed[call_id] = jsonio.load_result(self._raw[call_id])
         value = self._parsed[call_id]

@@ -30,7 +30,9 @@ if TYPE_CHECKING:
 _MAX_MESSAGE_CHARS = 4000
 _LEASE_LOST = "The worker was held up for longer than its claim on this write, which was not run. Send it again."
 _BROKEN = Error(Kind.INTERNAL, "The gateway failed while handling this call.")
-_ABANDONED = Error(Kind.OUTCOME_UNKNOWN, "The worker shut down while this write was running. Check before repeating it.")
+_ABANDONED = Error(
+    Kind.OUTCOME_UNKNOWN, "The worker shut down while this write was running. Check before repeating it."
+)
 
 log = structlog.get_logger()
 
@@ -187,7 +189,9 @@ class Run:
         tool, shared, client = self._tool, self.batch.store.shared, self.batch.caller.client.name
         keep_ms = max(1, round(tool.policy.idempotency_ttl_s * 1000))
         timeout_ms = self._timeout_ms
-        terms = Terms(digest, fingerprint(self.plan.arguments), tool.name, client, not tool.is_write, timeout_ms, keep_ms)
+        terms = Terms(
+            digest, fingerprint(self.plan.arguments), tool.name, client, not tool.is_write, timeout_ms, keep_ms
+        )
         return Key(Claim(shared, terms), shared.signals, tool, timeout_ms)
 
     def _admission(self) -> Admission:

@@ -30,6 +30,8 @@ def deadline(ms: int) -> Stop:
 
 
 CANCELLED = Stop(Error(Kind.CANCELLED, "The batch was cancelled."))
-SEALED = Stop(Error(Kind.CANCELLED, "The worker stood still for so long that its batch was given up."), WORKER_LOST, WORKER_LOST)
+SEALED = Stop(
+    Error(Kind.CANCELLED, "The worker stood still for so long that its batch was given up."), WORKER_LOST, WORKER_LOST
+)
 SHUTDOWN = Stop(Error(Kind.CANCELLED, "The worker shut down before this call could finish."), WORKER_LOST, WORKER_LOST)
 STORED = {"cancelled": CANCELLED, "sealed": SEALED}

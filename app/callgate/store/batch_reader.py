@@ -63,7 +63,9 @@ class Batches:
         client, head, entries, roster = found
         now, opened, lease, ended, count, succeeded, failed, sealed = map(int, head)
         events = [unpack_event(entry, start + place) for place, entry in enumerate(entries)]
-        return Page(batch_id, client.decode(), now, opened, lease, ended, count, succeeded, failed, sealed, events, roster)
+        return Page(
+            batch_id, client.decode(), now, opened, lease, ended, count, succeeded, failed, sealed, events, roster
+        )
 
     def changes(self, batch_id: str) -> AbstractContextManager[asyncio.Event]:
         return self._shared.signals.watch(self._keys(batch_id)[0])
@@ -74,7 +76,9 @@ class Batches:
     async def seal(self, seen: Page, events: Iterable[Event]) -> None:
         """Close the batch with these events, unless its worker has written to it since it was `seen`."""
         entries = b"".join(b"%d %s" % (len(entry), entry) for entry in map(pack_event, events))
-        await self._shared.link.run("batch_seal", self._keys(seen.batch_id), seen.lease, self._shared.batch_ttl_ms, entries)
+        await self._shared.link.run(
+            "batch_seal", self._keys(seen.batch_id), seen.lease, self._shared.batch_ttl_ms, entries
+        )
 
     def list_soon(self, batch_id: str, arrived: float) -> None:
         """Add a batch to the recent ones. That list is one key for all workers, so it is written in bulk."""

@@ -69,7 +69,9 @@ class Claim:
         arguments = (token, terms.keep_ms, terms.fingerprint, terms.tool, terms.client, *pack_outcome(outcome))
         self._let_go()
         run, keys, size = self._shared.link.run, self._keys, outcome.size
-        return self._shared.outcomes.insist(lambda: run("key_record", keys, *arguments, size=size), size=size, vital=vital)
+        return self._shared.outcomes.insist(
+            lambda: run("key_record", keys, *arguments, size=size), size=size, vital=vital
+        )
 
     def release(self) -> Reply | None:
         """Free the key, if it may be ours."""

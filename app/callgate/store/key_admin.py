@@ -34,7 +34,9 @@ class KeyAdmin:
         state, tool, client, claimed, ended, error, ttl, result = found
         times = int(claimed), int(ended) if ended else None, ttl
         failure = unpack_error(error)
-        return KeyRecord(digest, state.decode(), tool.decode(), client.decode(), *times, failure, None if failure else result)
+        return KeyRecord(
+            digest, state.decode(), tool.decode(), client.decode(), *times, failure, None if failure else result
+        )
 
     async def free(self, digest: str) -> str | None:
         """Free a key unless it is running. Returns the state that it was in, or None if it was free."""
@@ -44,7 +46,9 @@ class KeyAdmin:
     async def uncertain(self, count: int) -> list[KeyRecord]:
         """The newest keyed writes that may have run and did not end `ok`, without their results."""
         run = self._shared.link.run
-        shards = await asyncio.gather(*(run("key_uncertain", [uncertain_key(self._shared, it)], count) for it in SHARDS))
+        shards = await asyncio.gather(
+            *(run("key_uncertain", [uncertain_key(self._shared, it)], count) for it in SHARDS)
+        )
         listed = ((float(since), key) for shard in shards for key, since in zip(shard[::2], shard[1::2], strict=True))
         newest = (digest_of(key.decode()) for _, key in heapq.nlargest(count, listed))
         records = await asyncio.gather(*(self.inspect(digest, with_result=False) for digest in newest))

@@ -132,7 +132,9 @@ class Hold:
     def _renew(self) -> None:
         # Until `take` is answered there may be nothing to renew, and a renewal would force its way in.
         if self._lease and self._slots and self._limiter.holds(self._slots[0], self._token):
-            reply = self._shared.link.run("limits_renew", _keys(self._slots), self._token, self._shared.leases.length_ms)
+            reply = self._shared.link.run(
+                "limits_renew", _keys(self._slots), self._token, self._shared.leases.length_ms
+            )
             self._is_in_redis = True
             self._lease.extend_on(reply)
             reply.add_done_callback(self._undo_if_released)

@@ -36,7 +36,9 @@ def unpack_error(data: bytes | None) -> Error | None:
         return None
     fields = jsonio.loads(data)
     kind = Kind.__members__.get(fields["kind"].upper(), Kind.INTERNAL)  # a later release may know more kinds
-    return Error(kind, fields["message"], fields["may_have_run"], fields.get("http_status"), fields.get("retry_after_ms"))
+    return Error(
+        kind, fields["message"], fields["may_have_run"], fields.get("http_status"), fields.get("retry_after_ms")
+    )
 
 
 def pack_event(event: Event) -> bytes:
