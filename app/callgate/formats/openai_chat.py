@@ -52,7 +52,7 @@ class OpenAIChat(Reader):
         if "choices" in event or event.get("type") == "chunk":
             return True
         if "tool_calls" in event:
-            return event.get("role", "assistant") == "assistant"
+            return event.get("role") in ("assistant", None)
         content = event.get("content")
         parts = content if isinstance(content, list) else []
         plain = all(isinstance(part, dict) and part.get("type") in _PART_TYPES for part in parts)

@@ -79,7 +79,7 @@ class OpenAIResponses(Reader):
             fields, rank = member(event, "item", dict), member(event, "output_index", int)
             done = kind.endswith("done")
             item = self._announced(fields, rank, done) or self._add(fields, rank)
-            if done:
+            if done and not item.done:
                 self._finish(item, fields)
                 if item.draft and item.draft.ended:
                     self._offer(item.draft, vouched=fields.get("status") == "completed")
@@ -128,8 +128,8 @@ class OpenAIResponses(Reader):
         for item in (item for rest in seen.values() for item in rest if item.draft):
             renamed[_wording(item.fields)].append(item)
         for rank, (fields, match) in enumerate(zip(output, matches, strict=True)):
-            if match is None and (alike := renamed.get(_wording(fields))):
-                match = alike.popleft()
+            if match is None and (same_words := renamed.get(_wording(fields))):
+                match = same_words.popleft()
             if match and match.done:
                 match.fields = stated(fields) | match.fields
             else:

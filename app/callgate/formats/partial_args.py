@@ -45,7 +45,7 @@ class PartialArgs:
     def _put(self, path: tuple[str | int, ...], value: Any) -> None:
         parent: Any = self._root
         for depth, step in enumerate(path, 1):
-            if not isinstance(parent, list if isinstance(step, int) else dict):
+            if type(parent) is not (list if isinstance(step, int) else dict):
                 raise ValueError(f"step {depth} of a `jsonPath` does not fit the values before it")
             if isinstance(step, int) and step > len(parent):
                 raise ValueError(f"a `jsonPath` skips to item {step} of an array of {len(parent)}")

@@ -2,28 +2,14 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal
+from typing import Any
 
 from callgate.formats.answers import Answer, shorten
-from callgate.formats.anthropic import Anthropic
-from callgate.formats.bedrock import Bedrock
+from callgate.formats.catalogue import FORMATS, Format
 from callgate.formats.framing import framing_for
-from callgate.formats.gemini import Gemini
-from callgate.formats.openai_chat import OpenAIChat
-from callgate.formats.openai_responses import OpenAIResponses
-from callgate.formats.reader import Draft, Reader
+from callgate.formats.reader import Draft
 from callgate.formats.values import BadBody, Json, NotJson, TooLarge, WrongShape, portable
 from callgate.model import Call, Error, Kind, Outcome
-
-Format = Literal["openai-chat", "openai-responses", "anthropic", "gemini", "bedrock"]
-
-FORMATS: Mapping[str, type[Reader]] = {
-    "openai-chat": OpenAIChat,
-    "openai-responses": OpenAIResponses,
-    "anthropic": Anthropic,
-    "gemini": Gemini,
-    "bedrock": Bedrock,
-}
 
 _STAND_IN = "Error: this call was left to the caller, who has not answered it."
 _CHANGED = "Note: this call had started, as shown, when more of it arrived. The rest was not used.\n"
@@ -32,7 +18,7 @@ _MAX_QUOTED = 1000
 
 class Turn:
     def __init__(
-        self, name: str, content_type: str, *, max_calls: int, max_body_bytes: int, max_stream_bytes: int
+        self, name: Format, content_type: str, *, max_calls: int, max_body_bytes: int, max_stream_bytes: int
     ) -> None:
         self.recognised = False
         """Whether the body has shown something of its format."""
