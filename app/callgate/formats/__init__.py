@@ -2,5 +2,6 @@
 
 from callgate.formats.catalogue import FORMATS, Format, tool_list
 from callgate.formats.turn import Turn
+from callgate.formats.values import BadBody, NotJson, TooLarge, WrongShape
 
-__all__ = ["FORMATS", "Format", "Turn", "tool_list"]
+__all__ = ["FORMATS", "BadBody", "Format", "NotJson", "TooLarge", "Turn", "WrongShape", "tool_list"]

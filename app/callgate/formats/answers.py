@@ -32,7 +32,7 @@ class Answer:
             answer = cls(outcome.result.decode(), is_json=True)
         notes = []
         for block in json.loads(outcome.content or b"[]"):
-            if block["type"] == "image" and block["mimeType"] in image_types and not error:
+            if block["type"] == "image" and block.get("mimeType") in image_types and "data" in block and not error:
                 answer.images.append(Image(block["mimeType"], block["data"]))
             elif block["type"] != "text":
                 notes.append(_describe(block))

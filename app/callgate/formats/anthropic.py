@@ -74,7 +74,7 @@ class Anthropic(BlockReader):
         if block is None:
             return
         if delta.get("type") == "input_json_delta":
-            self._add_input(block, member(delta, "partial_json", str))
+            block.add_input(member(delta, "partial_json", str))
         elif delta.get("type") == "citations_delta":
             block.body.extend("citations", [member(delta, "citation", dict)])
         else:

@@ -22,6 +22,7 @@ class Arguments:
         self._nesting = Nesting()
         self._scanned = 0
         self._closings = 0
+        self._looked_at = 0
 
     @property
     def text(self) -> str:
@@ -46,12 +47,18 @@ class Arguments:
     def spoil(self, cause: str) -> None:
         self._fault = self._fault or cause
 
-    def just_closed(self) -> bool:
-        """Whether the fragments since the last look closed a value that is worth parsing."""
+    def is_closed(self) -> bool:
+        """Whether the fragments so far hold an object or array and have left it."""
         data = "".join(self._fragments[self._scanned :]).encode(errors="replace")
         self._scanned = len(self._fragments)
-        before = self._closings
         self._closings += sum(1 for _ in self._nesting.ends(data))
+        return self._closings > 0 and self._nesting.is_outside
+
+    def just_closed(self) -> bool:
+        """Whether a value has closed since the last look, and is worth parsing."""
+        if not self.is_closed():
+            return False
+        before, self._looked_at = self._looked_at, self._closings
         return before < self._closings <= 2  # a placeholder, then the real object; more tries would be quadratic
 
     def read(self) -> Json:

@@ -74,7 +74,7 @@ class Bedrock(BlockReader):
             for name in stated(reasoning):
                 block.body.append(name, member(reasoning, name, str))
         elif block and "toolUse" in delta:
-            self._add_input(block, member(member(delta, "toolUse", dict), "input", str))
+            block.add_input(member(member(delta, "toolUse", dict), "input", str))
         elif block and "toolResult" in delta:
             block.body.extend("content", objects(delta, "toolResult"))
 

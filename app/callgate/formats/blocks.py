@@ -20,6 +20,9 @@ class Block:
     """Set if it is a call for the client to run."""
     stopped: bool = False
 
+    def add_input(self, fragment: str) -> None:
+        (self.draft or self.input).append(fragment)
+
 
 class BlockReader(Reader):
     def __init__(self, max_calls: int) -> None:
@@ -60,8 +63,7 @@ class BlockReader(Reader):
         if previous and previous.draft and previous.draft.ended:
             # Another model takes over after a refusal, and that may have cut the call.
             previous.draft.confirmed = block.kind != "fallback"
-            if previous.draft.confirmed and not self._has_message:
-                self._offer(previous.draft, vouched=True)
+            self._offer(previous.draft)
         self._blocks.append(block)
         self._by_index[index] = block
         return block
@@ -73,11 +75,6 @@ class BlockReader(Reader):
         self._start(len(self._by_index), block).stopped = True
         if block.draft:
             block.draft.ended = block.draft.confirmed = True
-
-    def _add_input(self, block: Block, fragment: str) -> None:
-        block.input.append(fragment)
-        if block.draft and fragment.strip():
-            block.draft.whole = None
 
     def _stop_block(self, index: int) -> None:
         block = self._by_index.get(index)
@@ -96,8 +93,7 @@ class BlockReader(Reader):
         for block, following in pairwise([*self._by_index.values(), None]):
             if block and block.draft and not (following and following.kind == "fallback"):
                 block.draft.ended = block.draft.confirmed = block.stopped or block.input.is_json_text
-                if block.stopped and not self._has_message:
-                    self._offer(block.draft, vouched=True)
+                self._offer(block.draft)
 
     @staticmethod
     def _input(block: Block) -> Json | None:

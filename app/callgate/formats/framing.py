@@ -94,9 +94,10 @@ class JsonBody(Framing):
             chunk = chunk.lstrip(_BEFORE_JSON)
             self.is_stream = chunk.startswith(b"[")
         if self.is_stream:
-            yield from self._elements(chunk)
-        elif chunk:
+            return self._elements(chunk)
+        if chunk:
             self._partial.append(chunk)
+        return iter(())
 
     def end(self) -> Iterator[bytes]:
         if not self.is_stream:

@@ -92,8 +92,7 @@ class Gemini(Reader):
         if not call.get("willContinue"):
             self._unclosed = None
             draft.ended = draft.confirmed = True
-            if not self._has_message:
-                self._offer(draft, vouched=True)
+            self._offer(draft)
 
 
 def _as_on_the_wire(value: Any) -> Any:

@@ -13,6 +13,10 @@ class Nesting:
         self._in_string = False
         self._escaped = False
 
+    @property
+    def is_outside(self) -> bool:
+        return self._depth == 0
+
     def ends(self, data: bytes, at: int = 0) -> Iterator[int]:
         """The offset after each bracket of `data` that closes an outermost value."""
         while at < len(data):

@@ -1,16 +1,15 @@
 """OpenAI Chat Completions, and the many servers that imitate it. Its streams mark no call's end."""
 
-import json
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 from callgate.formats.answers import Answer
 from callgate.formats.arguments import Arguments
+from callgate.formats.chat_calls import Entry, Router, signatures
 from callgate.formats.reader import Draft, Reader
 from callgate.formats.values import Growing, Json, identifier, member, objects, stated
 
 _TEXTS = ("content", "refusal", "reasoning", "reasoning_content", "reasoning_text")
-_SIGNATURES = ("extra_content", "thought_signature", "reasoning_opaque", "thinking_blocks", "provider_specific_fields")
 _PART_TYPES = ("text", "refusal", "thinking", "reference")
 _MAX_NAME = 1024  # no tool has such a name, and joining without a bound would be quadratic
 
@@ -26,10 +25,8 @@ class OpenAIChat(Reader):
         self._parts: list[Json] = []
         self._details: list[Growing] = []
         self._legacy_call = Growing()
-        self._signatures: dict[Draft, Json] = {}
-        self._by_index: dict[int, Draft] = {}
-        self._by_id: dict[tuple[int | None, str], Draft] = {}
-        self._latest: Draft | None = None
+        self._signatures: defaultdict[Draft, Json] = defaultdict(dict)
+        self._router = Router()
         self._held: Draft | None = None
         self._has_text = False
         self._cut = False
@@ -66,7 +63,7 @@ class OpenAIChat(Reader):
             return
         self.response_id = self.response_id or identifier(event, "id")
         choice = next((it for it in objects(event, "choices") if member(it, "index", int) == 0), {})
-        streamed = not self._has_message and (self._latest or self._has_text)
+        streamed = not self._has_message and (self._count or self._has_text)
         if choice.get("message") and not choice.get("delta") and not streamed:
             self._read_message(member(choice, "message", dict))
         else:
@@ -119,11 +116,10 @@ class OpenAIChat(Reader):
         self._only_message()
         self._read_words(message)
         self._details += map(Growing, objects(message, "reasoning_details"))
-        for entry in objects(message, "tool_calls"):
-            name, arguments, freeform = _unpack(entry)
-            draft = self._open(Draft(name, Arguments(freeform=freeform)), identifier(entry, "id"))
-            draft.arguments.replace(arguments)
-            self._signatures[draft] = _signatures(entry)
+        for entry in map(Entry.of, objects(message, "tool_calls")):
+            draft = self._open(Draft(entry.name, Arguments(freeform=entry.freeform)), entry.sent_id)
+            draft.arguments.replace(entry.arguments)
+            self._signatures[draft] = entry.signatures
 
     def _read_words(self, message: Json) -> None:
         for name in _TEXTS:
@@ -133,7 +129,7 @@ class OpenAIChat(Reader):
                 self._message.append(name, text)
                 self._has_text |= bool(text)
         self.refused |= bool(message.get("refusal"))
-        self._message.fields |= _signatures(message)
+        self._message.fields |= signatures(message)
         for name in (call := member(message, "function_call", dict)).keys() & {"name", "arguments"}:
             self._legacy_call.append(name, member(call, name, str))
 
@@ -141,7 +137,7 @@ class OpenAIChat(Reader):
         self._read_words(delta)
         for detail in objects(delta, "reasoning_details"):
             self._read_detail(stated(detail))
-        touched = [draft for entry in objects(delta, "tool_calls") if (draft := self._read_entry(entry))]
+        touched = [draft for entry in objects(delta, "tool_calls") if (draft := self._read_entry(Entry.of(entry)))]
         if self._held and self._count > 1:
             self._offer(self._held)
             self._held = None
@@ -165,61 +161,23 @@ class OpenAIChat(Reader):
         for name in texts:
             self._details[-1].append(name, member(detail, name, str))
 
-    def _read_entry(self, entry: Json) -> Draft | None:
-        name, fragment, freeform = _unpack(entry)
-        sent_id = identifier(entry, "id")
-        index = None if entry.get("index") is None else member(entry, "index", int)
-        draft = self._continued(index, sent_id, name, fragment)
+    def _read_entry(self, entry: Entry) -> Draft | None:
+        draft, latest, text = self._router.find(entry), self._router.latest, entry.text
+        if draft is None and not (entry.sent_id or entry.name or text):
+            if latest:
+                self._signatures[latest] |= entry.signatures
+            return None
+        # A finish that came before any call, or inside one, is one of many and shows nothing.
+        self._finish_misleads |= self._finished and (bool(text) if draft else not latest)
+        self._finished &= not (text or entry.name)
         if draft is None:
-            if not (sent_id or name or fragment):
-                if self._latest:
-                    self._signatures[self._latest] |= _signatures(entry)
-                return None
-            self._finish_misleads |= self._finished and not self._count
-            rank = index if index is not None else self._latest.rank if self._latest else 0
-            draft = self._open(Draft(rank=rank, ended=True), sent_id)
-            self._signatures[draft] = {}
-        elif fragment:
-            self._finish_misleads |= self._finished
-        self._identify(draft, sent_id)
-        self._latest = self._by_id[index, sent_id] = self._by_id[None, sent_id] = draft
-        if index is not None:
-            self._by_index[index] = draft
-        self._signatures[draft] |= _signatures(entry)
-        self._extend(draft, name, fragment, freeform)
+            rank = entry.index if entry.index is not None else latest.rank if latest else 0
+            draft = self._open(Draft(rank=rank, ended=True), entry.sent_id)
+        self._identify(draft, entry.sent_id)
+        self._router.note(entry, draft)
+        self._signatures[draft] |= entry.signatures
+        if entry.name != draft.name and len(draft.name) < _MAX_NAME:
+            draft.name += entry.name
+        draft.arguments.freeform |= entry.freeform
+        draft.append(text)
         return draft
-
-    def _continued(self, index: int | None, sent_id: str, name: str, fragment: Any) -> Draft | None:
-        """The call that an entry goes on with, or None if it begins one."""
-        current = self._latest if index is None else self._by_index.get(index)
-        if sent_id and (known := self._by_id.get((index, sent_id))):
-            current = known
-        elif current and sent_id and name and current.sent_id and current.name:
-            return None
-        # Where neither id nor index tells two calls apart, another name after whole arguments still does.
-        if current and name and name != current.name and current.whole is not None and fragment:
-            return None
-        return current
-
-    def _extend(self, draft: Draft, name: str, fragment: Any, freeform: bool) -> None:
-        if name != draft.name and len(draft.name) < _MAX_NAME:
-            draft.name += name
-        draft.arguments.freeform |= freeform
-        text = fragment if isinstance(fragment, str) else "" if fragment is None else json.dumps(fragment)
-        draft.arguments.append(text)
-        if text.strip():
-            draft.whole = None
-        if fragment or name:
-            self._finished = False
-
-
-def _unpack(entry: Json) -> tuple[str, Any, bool]:
-    """An entry's name, its arguments and whether it is freeform. Some servers send both members, one of them blank."""
-    function, custom = member(entry, "function", dict), member(entry, "custom", dict)
-    if entry.get("type") == "custom" or (any(custom.values()) and not any(function.values())):
-        return member(custom, "name", str), member(custom, "input", str), True
-    return member(function, "name", str), function.get("arguments"), False
-
-
-def _signatures(source: Json) -> Json:
-    return {name: source[name] for name in _SIGNATURES if source.get(name)}

@@ -2,30 +2,14 @@
 
 from collections import defaultdict, deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
 
 from callgate.formats.answers import Answer
 from callgate.formats.arguments import Arguments
 from callgate.formats.reader import Draft, Reader
+from callgate.formats.response_items import ARGUMENTS, FOR_THE_CALLER, Item
 from callgate.formats.values import Json, identifier, member, objects, stated
 
-_ARGUMENTS = {"function_call": "arguments", "custom_tool_call": "input"}
-_FOR_THE_CALLER = {"apply_patch_call", "local_shell_call", "computer_call", "mcp_approval_request"}
 _LAST_EVENTS = {"response.completed", "response.incomplete", "response.failed"}
-
-
-@dataclass(eq=False)
-class _Item:
-    fields: Json
-    rank: int
-    draft: Draft | None = None
-    done: bool = False
-    text: list[str] = field(default_factory=list)
-
-    @property
-    def kind(self) -> str:
-        return member(self.fields, "type", str)
 
 
 class OpenAIResponses(Reader):
@@ -33,10 +17,10 @@ class OpenAIResponses(Reader):
 
     def __init__(self, max_calls: int) -> None:
         super().__init__(max_calls)
-        self._items: list[_Item] = []
-        self._by_rank: dict[int, _Item] = {}
-        self._by_id: dict[str, _Item] = {}
-        self._by_call_id: dict[tuple[int | None, str], _Item] = {}
+        self._items: list[Item] = []
+        self._by_rank: dict[int, Item] = {}
+        self._by_id: dict[str, Item] = {}
+        self._by_call_id: dict[tuple[int | None, str], Item] = {}
         self._declared: set[str] | None = None
         self._items_alone = False
         self._completed = False
@@ -61,7 +45,7 @@ class OpenAIResponses(Reader):
             return isinstance(event.get("output"), list)
         if kind == "message" and isinstance(content, list) and content:
             return all(isinstance(part, dict) and part.get("type") in ("output_text", "refusal") for part in content)
-        is_item = kind in {"reasoning", "program", "mcp_list_tools", "compaction", *_FOR_THE_CALLER}
+        is_item = kind in {"reasoning", "program", "mcp_list_tools", "compaction", *FOR_THE_CALLER}
         return is_item or kind.startswith("response.") or kind.endswith(("_call", "_output"))
 
     def read(self, event: Json) -> None:
@@ -81,8 +65,8 @@ class OpenAIResponses(Reader):
             item = self._announced(fields, rank, done) or self._add(fields, rank)
             if done and not item.done:
                 self._finish(item, fields)
-                if item.draft and item.draft.ended:
-                    self._offer(item.draft, vouched=fields.get("status") == "completed")
+                if item.draft:
+                    self._offer(item.draft)
         elif target := self._target(event):
             self._fill(target, kind, event)
 
@@ -97,15 +81,15 @@ class OpenAIResponses(Reader):
                 item.draft.confirmed = self._items_alone or item is not self._items[-1]
 
     def unhandled(self) -> list[Json]:
-        answered = {identifier(it.fields, "call_id") for it in self._items if it.kind.endswith("_output")}
-        return [_clean(it.fields) for it in self._items if it.done and _needs_caller(it, answered)]
+        answered = {it.call_id for it in self._items if it.kind.endswith("_output")}
+        return [it.as_sent() for it in self._items if it.done and it.needs_caller(answered)]
 
     def messages(self, answers: Sequence[Answer]) -> list[Json]:
-        items = [replay for item in sorted(self._items, key=lambda it: it.rank) if (replay := _replay(item))]
+        items = [replay for item in sorted(self._items, key=lambda it: it.rank) if (replay := item.replay())]
         while items and items[-1].get("type") == "reasoning" and not self._completed:
             items.pop()  # refused without the item that it led to
         calls = {item.draft: item for item in self._items if item.draft}
-        return items + [_output(calls[draft], answer) for draft, answer in zip(self.placed, answers, strict=True)]
+        return items + [calls[draft].output(answer) for draft, answer in zip(self.placed, answers, strict=True)]
 
     def _read_response(self, response: Json, *, last: bool) -> None:
         self.response_id = self.response_id or identifier(response, "id")
@@ -120,11 +104,11 @@ class OpenAIResponses(Reader):
 
     def _read_listing(self, output: list[Json]) -> None:
         """The last event lists the items again, though perhaps not all, and perhaps under other ids."""
-        seen: defaultdict[tuple[str, str], deque[_Item]] = defaultdict(deque)
+        seen: defaultdict[tuple[str, str], deque[Item]] = defaultdict(deque)
         for item in self._items:
-            seen[_identity(item.fields)].append(item)
+            seen[item.kind, item.call_id].append(item)
         matches = [alike.popleft() if (alike := seen[_identity(fields)]) else None for fields in output]
-        renamed: defaultdict[str, deque[_Item]] = defaultdict(deque)
+        renamed: defaultdict[str, deque[Item]] = defaultdict(deque)
         for item in (item for rest in seen.values() for item in rest if item.draft):
             renamed[_wording(item.fields)].append(item)
         for rank, (fields, match) in enumerate(zip(output, matches, strict=True)):
@@ -135,7 +119,7 @@ class OpenAIResponses(Reader):
             else:
                 self._finish(match or self._add(fields, rank), fields)
 
-    def _announced(self, fields: Json, rank: int, done: bool) -> _Item | None:
+    def _announced(self, fields: Json, rank: int, done: bool) -> Item | None:
         """The item that these fields are about, if it is known. Neither its id nor its index can be relied on."""
         call_id = identifier(fields, "call_id")
         item = self._by_call_id.get((rank, call_id))
@@ -143,31 +127,31 @@ class OpenAIResponses(Reader):
             return item
         for item in (self._by_call_id.get((None, call_id)), self._by_rank.get(rank)):
             if done and item and not item.done and item.kind == fields.get("type"):
-                known = identifier(item.fields, "call_id")
-                if not known or not call_id or known == call_id or item.fields.get("id", "") == fields.get("id"):
+                same_call = not item.call_id or call_id in ("", item.call_id)
+                if same_call or item.fields.get("id", "") == fields.get("id"):
                     return item
         return None
 
-    def _target(self, event: Json) -> _Item | None:
+    def _target(self, event: Json) -> Item | None:
         by_id = self._by_id.get(identifier(event, "item_id"))
         by_rank = None if event.get("output_index") is None else self._by_rank.get(member(event, "output_index", int))
         return by_id if by_id and (not by_rank or by_id.rank == by_rank.rank) else by_rank
 
-    def _add(self, fields: Json, rank: int) -> _Item:
-        item = _Item(stated(fields), rank)
+    def _add(self, fields: Json, rank: int) -> Item:
+        item = Item(*_identity(fields), stated(fields), rank)
         self._items.append(item)
         if item_id := identifier(fields, "id"):
             self._by_id[item_id] = item
-        if call_id := identifier(fields, "call_id"):
+        if call_id := item.call_id:
             self._by_call_id[rank, call_id] = self._by_call_id[None, call_id] = item
         self._by_rank[rank] = item
         name, freeform = member(fields, "name", str), item.kind == "custom_tool_call"
         # A freeform call to a tool that the request never declared is one that the provider runs itself.
-        if item.kind in _ARGUMENTS and not (freeform and self._declared is not None and name not in self._declared):
+        if item.kind in ARGUMENTS and not (freeform and self._declared is not None and name not in self._declared):
             item.draft = self._open(Draft(name, Arguments(freeform=freeform), rank), call_id)
         return item
 
-    def _fill(self, item: _Item, kind: str, event: Json) -> None:
+    def _fill(self, item: Item, kind: str, event: Json) -> None:
         if kind == "response.output_text.delta":
             item.text.append(member(event, "delta", str))
         elif kind.startswith("response.refusal."):
@@ -177,18 +161,19 @@ class OpenAIResponses(Reader):
         elif kind in {"response.function_call_arguments.delta", "response.custom_tool_call_input.delta"}:
             item.draft.arguments.append(member(event, "delta", str))
         elif kind in {"response.function_call_arguments.done", "response.custom_tool_call_input.done"}:
-            item.draft.arguments.replace(event.get(_ARGUMENTS[item.kind]))
+            item.draft.arguments.replace(event.get(ARGUMENTS[item.kind]))
             item.draft.ended = True
             self._offer(item.draft)
 
-    def _finish(self, item: _Item, fields: Json) -> None:
+    def _finish(self, item: Item, fields: Json) -> None:
+        item.call_id = item.call_id or identifier(fields, "call_id")
         item.fields, item.done = stated(item.fields, "status") | stated(fields), True
         if item.kind == "message" and not isinstance(fields.get("content"), str):
             self.refused |= any(part.get("type") == "refusal" for part in objects(fields, "content"))
         if draft := item.draft:
-            self._identify(draft, identifier(fields, "call_id"))
+            self._identify(draft, item.call_id)
             draft.name = member(fields, "name", str) or draft.name
-            arguments = fields.get(_ARGUMENTS[item.kind])
+            arguments = fields.get(ARGUMENTS[item.kind])
             if arguments != draft.arguments.text or fields.get("status") == "incomplete":
                 draft.whole = None
             draft.arguments.replace(arguments)
@@ -202,43 +187,3 @@ def _identity(fields: Json) -> tuple[str, str]:
 
 def _wording(fields: Json) -> str:
     return repr([fields.get(name) for name in ("type", "name", "arguments", "input")])
-
-
-def _needs_caller(item: _Item, answered: set[str]) -> bool:
-    if item.kind == "shell_call":
-        hosted = member(item.fields, "environment", dict).get("type", "local") != "local"
-        return not hosted and identifier(item.fields, "call_id") not in answered
-    return item.kind in _FOR_THE_CALLER or (item.kind.endswith("_call") and item.fields.get("execution") == "client")
-
-
-def _clean(fields: Json) -> Json:
-    """Without what the SDK adds when it parses a response."""
-    fields = stated(fields, "parsed_arguments")
-    if isinstance(content := fields.get("content"), list):
-        fields["content"] = [stated(part, "parsed") if isinstance(part, dict) else part for part in content]
-    return fields
-
-
-def _replay(item: _Item) -> Json | None:
-    if draft := item.draft:
-        call = {"call_id": draft.taken.id, "name": draft.replayed_name, _ARGUMENTS[item.kind]: draft.replayed_text()}
-        return _clean(item.fields) | call
-    if item.done:
-        return _clean(item.fields)
-    if text := "".join(item.text):
-        content = [{"type": "output_text", "text": text, "annotations": []}]
-        return _clean(item.fields) | {"status": "incomplete", "content": content}
-    return None
-
-
-def _output(call: _Item, answer: Answer) -> Json:
-    assert call.draft
-    output: Any = answer.text
-    if answer.images:
-        output = [{"type": "input_text", "text": answer.text}] if answer.text else []
-        for image in answer.images:
-            url = f"data:{image.media_type};base64,{image.base64}"
-            output.append({"type": "input_image", "image_url": url, "detail": "auto"})
-    echoed = ("caller", "namespace") if call.kind == "function_call" else ("caller",)
-    extra = {name: call.fields[name] for name in echoed if name in call.fields}
-    return {"type": f"{call.kind}_output", "call_id": call.draft.taken.id, "output": output, **extra}

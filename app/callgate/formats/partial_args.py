@@ -45,7 +45,7 @@ class PartialArgs:
     def _put(self, path: tuple[str | int, ...], value: Any) -> None:
         parent: Any = self._root
         for depth, step in enumerate(path, 1):
-            if type(parent) is not (list if isinstance(step, int) else dict):
+            if not _fits(step, parent):
                 raise ValueError(f"step {depth} of a `jsonPath` does not fit the values before it")
             if isinstance(step, int) and step > len(parent):
                 raise ValueError(f"a `jsonPath` skips to item {step} of an array of {len(parent)}")
@@ -56,6 +56,10 @@ class PartialArgs:
             elif last or (isinstance(step, str) and step not in parent):
                 parent[step] = child
             parent = parent[step]
+
+
+def _fits(step: str | int, parent: object) -> bool:
+    return isinstance(parent, list if isinstance(step, int) else dict)
 
 
 def _steps(path: str) -> tuple[str | int, ...]:

@@ -31,7 +31,8 @@ class Draft:
     rank: int = 0
     """The provider's own number for it, which gives the order."""
     sent_id: str = ""
-    index: int | None = None
+    index: int = -1
+    """Its place in the turn, once that is settled."""
     whole: Json | None = None
     """Its arguments, once they are provably whole."""
     ended: bool = False
@@ -40,6 +41,11 @@ class Draft:
     """It is known not to have been cut, which empty, freeform and ready-parsed arguments need."""
     call: Call | None = None
     """The call as it was handed over. What is replayed to the provider comes from this."""
+
+    def append(self, fragment: str) -> None:
+        self.arguments.append(fragment)
+        if fragment.strip():
+            self.whole = None
 
     @property
     def taken(self) -> Call:
@@ -71,13 +77,12 @@ class Reader(ABC):
     def __init__(self, max_calls: int) -> None:
         self.placed: list[Draft] = []
         """The calls whose index is settled, in call order."""
-        self.proofs = 0
-        """How often a call has become whole."""
         self.stop_reason: str | None = None
         self.refused = False
         self.response_id = ""
         self._max_calls = max_calls
         self._unplaced: list[Draft] = []
+        self._news: set[Draft] = set()
         self._owners: dict[str, Draft] = {}
         self._has_message = False
 
@@ -109,9 +114,13 @@ class Reader(ABC):
         while self._unplaced:
             self._place_next()
 
+    def news(self) -> list[Draft]:
+        """The calls not yet taken that have got their index, or become whole, since the last look."""
+        news, self._news = self._news, set()
+        return sorted((draft for draft in news if not draft.call), key=lambda it: it.index)
+
     def take(self, draft: Draft, refusal: Error | None = None) -> Call:
         """Hand a call over: a whole one, or any after `end`. `refusal` is for one that has no fault of its own."""
-        assert draft.index is not None
         arguments, fault = self._judge(draft)
         name = portable(draft.name)
         call_id = self._id_for(draft, [self.response_id, draft.index, name, arguments])
@@ -141,16 +150,16 @@ class Reader(ABC):
             draft.sent_id = portable(sent_id)
             self._owners.setdefault(draft.sent_id, draft)
 
-    def _offer(self, draft: Draft, *, vouched: bool = False) -> None:
-        """Mark a call whole if it parses. Unless the provider has `vouched` for it, it must have a member too."""
-        if draft.whole is not None or not draft.name or (draft.arguments.freeform and not vouched):
+    def _offer(self, draft: Draft) -> None:
+        """Mark a call whole if it would be run were the turn to end here. A whole message has no use for that."""
+        if draft.whole is not None or self._has_message:
             return
-        with contextlib.suppress(ValueError):
-            if (arguments := draft.arguments.read()) or vouched:
-                draft.whole = arguments
-                self.proofs += 1
-                while draft.index is None:
-                    self._place_next()
+        arguments, fault = self._judge(draft)
+        if not fault:
+            draft.whole = arguments
+            self._news.add(draft)
+            while draft.index < 0:
+                self._place_next()
 
     def _stop(self, reason: str) -> None:
         self.stop_reason = reason or self.stop_reason
@@ -166,6 +175,7 @@ class Reader(ABC):
         draft = self._unplaced.pop(0)
         draft.index = len(self.placed)
         self.placed.append(draft)
+        self._news.add(draft)
 
     def _judge(self, draft: Draft) -> tuple[Json, Error | None]:
         if not draft.ended or not draft.name:

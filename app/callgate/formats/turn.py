@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 from callgate.formats.answers import Answer, shorten
 from callgate.formats.catalogue import FORMATS, Format
@@ -13,61 +13,66 @@ from callgate.model import Call, Error, Kind, Outcome
 
 _STAND_IN = "Error: this call was left to the caller, who has not answered it."
 _CHANGED = "Note: this call had started, as shown, when more of it arrived. The rest was not used.\n"
+_STREAM_HINT = ". A stream needs the Content-Type text/event-stream or application/x-ndjson"
 _MAX_QUOTED = 1000
 
 
+class Bounds(Protocol):
+    @property
+    def max_calls(self) -> int: ...
+    @property
+    def max_body_bytes(self) -> int: ...
+    @property
+    def max_stream_bytes(self) -> int: ...
+
+
 class Turn:
-    def __init__(
-        self, name: Format, content_type: str, *, max_calls: int, max_body_bytes: int, max_stream_bytes: int
-    ) -> None:
+    def __init__(self, format: Format, content_type: str, bounds: Bounds) -> None:
         self.recognised = False
         """Whether the body has shown something of its format."""
         self.error: Json | None = None
-        self._name = name
-        self._reader = FORMATS[name](max_calls)
+        """Why the turn is not whole. Nothing more is read once this is set."""
+        self._format = format
+        self._reader = FORMATS[format](bounds.max_calls)
         self._framing = framing_for(content_type)
-        self._limits = {"max_body_bytes": max_body_bytes, "max_stream_bytes": max_stream_bytes}
+        self._bounds = bounds
         self._size = 0
         self._events = 0
         self._changed: list[Draft] = []
 
-    def feed(self, chunk: bytes) -> Iterator[None]:
-        """Read a chunk, pausing after each event that makes a call whole. Raises `BadBody`."""
-        self._size += len(chunk)
+    def feed(self, chunk: bytes) -> Iterator[Draft]:
+        """Gives each call as it gets its index, and again if it is `whole` only later. Raises `BadBody`."""
         texts = self._framing.feed(chunk)
-        self._check_size(max(self._limits, key=self._limits.__getitem__))
-        yield from self._read(texts)
-        self._check_size("max_stream_bytes" if self._framing.is_stream else "max_body_bytes")
+        self._size += len(chunk)
+        setting = "max_stream_bytes" if self._framing.is_stream else "max_body_bytes"
+        if self._size > (limit := getattr(self._bounds, setting)):
+            raise TooLarge(f"The body is larger than {limit} bytes (limits.{setting}).")
+        return self._read(texts)
 
     def end(self) -> None:
         """The body is complete. Raises `BadBody`."""
-        for _ in self._read(self._framing.end()):
-            pass
+        list(self._read(self._framing.end()))
         if self.error and not self.recognised and not self._framing.is_stream:
-            raise WrongShape(f"The body is no {self._name} response but an error. {self.error['message']}")
+            raise WrongShape(f"The body is no {self._format} response but an error. {self.error['message']}")
         if not self.recognised and not self.error:
-            raise WrongShape(f"The body holds no {self._name} response, message or stream event")
+            raise WrongShape(f"The body holds no {self._format} response, message or stream event.")
 
-    def break_off(self, cause: str) -> None:
-        self.error = self.error or {"kind": "broken_stream", "message": cause}
-
-    def waiting(self) -> list[Draft]:
-        """The calls that have their index and have not been taken, in call order."""
-        return [draft for draft in self._reader.placed if not draft.call]
+    def break_off(self, cause: str, kind: str = "broken_stream") -> None:
+        self.error = self.error or {"kind": kind, "message": cause}
 
     def take(self, draft: Draft) -> Call:
+        """Hand over a whole call before the turn has ended."""
         return self._reader.take(draft)
 
-    def take_rest(self) -> list[Call]:
-        """After the last event: every call not yet taken, with a `refusal` on each that must not run."""
+    def take_rest(self, refusal: Error | None = None) -> list[Call]:
+        """After the last event: every call not yet taken. Each that must not run has a refusal, this one if given."""
         reader = self._reader
         reader.end()
         self._changed = [draft for draft in reader.placed if draft.call and reader.changed(draft)]
-        refusal = None
-        if self.error or reader.refused:
+        if not refusal and (self.error or reader.refused):
             cause = "broke off" if self.error else "ended in a refusal, a content filter or a failure"
             refusal = Error(Kind.CANCELLED, f"The model's turn {cause}, so this call was not run.")
-        return [reader.take(draft, refusal) for draft in self.waiting()]
+        return [reader.take(draft, refusal) for draft in reader.placed if not draft.call]
 
     def summary(self, outcomes: Mapping[int, Outcome], max_result_chars: int, max_turn_chars: int) -> Json:
         """The fields that a turn adds to `done`. `outcomes` is by index; a call without one is pending."""
@@ -89,26 +94,18 @@ class Turn:
         summary: Json = portable(fields | ({"error": error} if error else {}))
         return summary
 
-    def _check_size(self, limit: str) -> None:
-        if self._size > self._limits[limit]:
-            raise TooLarge(f"The body is larger than {self._limits[limit]} bytes (limits.{limit})")
-
-    def _read(self, texts: Iterator[bytes]) -> Iterator[None]:
-        reader = self._reader
+    def _read(self, texts: Iterator[bytes]) -> Iterator[Draft]:
         try:
-            for text in texts:
-                if self.error:
-                    return
-                proofs = reader.proofs
+            while not self.error and (text := next(texts, None)) is not None:
                 self._read_event(text)
                 self._events += 1
-                if reader.proofs > proofs and self._framing.is_stream and not (self.error or reader.refused):
-                    yield
+                if not (self.error or self._reader.refused):
+                    yield from self._reader.news()
         except (BadBody, RecursionError) as error:
             place = f"Event {self._events + 1} of the body" if self._framing.is_stream else "The body"
             if isinstance(error, RecursionError):
-                raise NotJson(f"{place} cannot be read: it is nested too deeply") from error
-            raise type(error)(f"{place} cannot be read: {error}") from error
+                raise NotJson(f"{place} cannot be read: it is nested too deeply.") from error
+            raise type(error)(f"{place} cannot be read: {error}.") from error
 
     def _read_event(self, text: bytes) -> None:
         if text.strip() == b"[DONE]":
@@ -118,16 +115,16 @@ class Turn:
             # Not `jsonio`: a fragment may end in half a surrogate pair, and a bad value must fail only its own call.
             event = json.loads(text.decode())
         except ValueError as error:
-            raise NotJson(f"it is not JSON ({error})") from error
+            raise NotJson(f"it is not JSON ({error}){'' if self._framing.is_stream else _STREAM_HINT}") from error
         if not isinstance(event, dict):
             raise WrongShape("it must be a JSON object")
         if self._reader.recognises(event):
             self.recognised = True
             self._reader.read(event)
         elif not self.recognised and (others := [name for name, it in FORMATS.items() if it.recognises(event)]):
-            raise WrongShape(f"it is not {self._name}, but looks like {' or '.join(others)}")
+            raise WrongShape(f"it is not {self._format}, but looks like {' or '.join(others)}")
         if report := _reported_error(event):
-            self.error = {"kind": "provider_error", "message": f"The provider reported: {_words(report)}"}
+            self.break_off(f"The provider reported: {_words(report)}", "provider_error")
 
 
 def _reported_error(event: Json) -> Any:
