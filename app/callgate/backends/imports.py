@@ -4,7 +4,7 @@ import hashlib
 import random
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
@@ -57,7 +57,7 @@ class Importer:
 
     def catalog(self, offers: Sequence[Offer]) -> Catalog:
         published = self._publish(offers)
-        operations, skipped, seen = [], self._strays(published), Counter[str]()
+        operations, skipped, seen = [], self._strays(published) | self._idle_patterns(published), Counter[str]()
         for offer in offers:
             name = published[offer.name]
             if not self._is_chosen(offer.name, name):
@@ -76,10 +76,17 @@ class Importer:
         return publish([offer.name for offer in offers], self._section.prefix)
 
     def _is_chosen(self, *names: str) -> bool:
-        def matches(patterns: list[str]) -> bool:
-            return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns for name in names)
+        return _matches(names, self._section.include) and not _matches(names, self._section.exclude)
 
-        return matches(self._section.include) and not matches(self._section.exclude)
+    def _idle_patterns(self, published: dict[str, str]) -> dict[str, str]:
+        """A misspelt `exclude` would leave a tool exposed without a word."""
+        names = {*published, *published.values()}
+        return {
+            pattern: f"is in `{key}`, but matches no tool"
+            for key in self._section.model_fields_set & {"include", "exclude"}
+            for pattern in getattr(self._section, key)
+            if not _matches(names, [pattern])
+        }
 
     def _build(self, offer: Offer, name: str) -> Operation:
         settings = self._section.tools.get(name) or self._section.tools.get(offer.name) or ToolConfig()
@@ -120,6 +127,10 @@ def publish(names: Sequence[str], prefix: str) -> dict[str, str]:
         return f"{fit[: _MAX_NAME - 9].rstrip('_')}_{digest}"
 
     return {name: distinct(name, fit) for name, fit in fitted.items()}
+
+
+def _matches(names: Collection[str], patterns: Sequence[str]) -> bool:
+    return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns for name in names)
 
 
 def _fit(name: str) -> str:

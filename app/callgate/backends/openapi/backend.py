@@ -55,10 +55,11 @@ class OpenApiBackend(Backend):
         await asyncio.gather(*(sender.close() for sender in self._senders.values()))
 
     async def _keep_trying(self, changed: Callable[[], None]) -> None:
-        for pause in pauses():
-            await asyncio.sleep(pause)
+        waits = pauses()
+        while self._problem:
+            await asyncio.sleep(next(waits))
             try:
-                return await self._from_url(changed, at_start=False)
+                await self._from_url(changed, at_start=False)
             except BadDocument as error:
                 self._problem = f"The document {error}."
 

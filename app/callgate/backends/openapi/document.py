@@ -15,6 +15,7 @@ MAX_BYTES = 32 * 1024 * 1024
 _MAX_DEPTH = 200
 _MAX_VALUES = 2_000_000
 _MAX_HOPS = 32
+_TOO_MUCH = f"is too large with its aliases written out, or over {_MAX_DEPTH} levels deep. Use $ref, not aliases"
 
 
 class BadDocument(Exception):
@@ -79,6 +80,15 @@ def _read_json(data: bytes) -> Any:
 class _Constructor(SafeConstructor):
     """To YAML 1.2, `2024-01-01` and `=` are text."""
 
+    _merged = 0
+
+    def flatten_mapping(self, node: Any) -> None:
+        """Each `<<` of two aliases may double a mapping before there is any value to count."""
+        super().flatten_mapping(node)
+        self._merged += len(node.merge or ())
+        if self._merged > _MAX_VALUES // 10:
+            raise BadDocument(_TOO_MUCH)
+
 
 for _tag in ("timestamp", "value", "binary"):
     _Constructor.add_constructor(f"tag:yaml.org,2002:{_tag}", SafeConstructor.construct_yaml_str)
@@ -106,7 +116,7 @@ class _Expansion:
     def apply(self, node: Any, depth: int = 0) -> Any:
         self._values += 1
         if self._values > _MAX_VALUES or depth > _MAX_DEPTH:
-            raise BadDocument(f"is over {_MAX_DEPTH} levels deep or {_MAX_VALUES:,} values. Use $ref, not aliases")
+            raise BadDocument(_TOO_MUCH)
         if isinstance(node, dict):
             return {jsonio.as_text(key): self.apply(value, depth + 1) for key, value in node.items()}
         if isinstance(node, list):

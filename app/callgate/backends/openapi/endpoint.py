@@ -57,9 +57,8 @@ class Endpoint:
         """Each argument's schema, as the document has it."""
         self.required: list[str] = []
 
-        self._body = None
-        if body := declared.get("requestBody"):
-            self._body = Body(document, document.section(body, "a request body"))
+        body = document.section(declared.get("requestBody") or {}, "a request body")
+        self._body = Body(document, body) if body.get("content") else None
         parameters = dict(_parameters(document, declared["parameters"]))
         self._takes_key = ("header", "idempotency-key") in parameters
         in_path = _FIELD.findall(path)
