@@ -1,7 +1,7 @@
 """`type: mcp`: the tools of an MCP server, through one supervised connection."""
 
 import asyncio
-import contextlib
+import logging
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -12,11 +12,10 @@ from mcp.client._transport import Transport
 from callgate.backends.base import Attempt, Backend, Catalog, Operation, Send
 from callgate.backends.http.encoding import header_value
 from callgate.backends.imports import Importer, Offer
-from callgate.backends.mcp import http, outcomes, stdio
+from callgate.backends.mcp import KEY_META, http, outcomes, stdio
 from callgate.backends.mcp.exchange import Exchange
 from callgate.backends.mcp.link import Link
 from callgate.backends.mcp.listing import Listing
-from callgate.backends.mcp.sdk import KEY_META, silence
 from callgate.backends.mcp.supervisor import Supervisor
 from callgate.config import Config
 from callgate.config.backends import McpConfig, ToolConfig
@@ -24,6 +23,8 @@ from callgate.config.template import Template
 from callgate.model import Outcome
 
 _FIRST_TRY_S = 12  # a legacy server that ignores the modern probe is only greeted after 10 s
+_RECONNECT_S = 5
+_SDK_LOGGERS = ("mcp", "client", "httpx2", "httpcore2")
 
 
 class McpBackend(Backend):
@@ -36,7 +37,8 @@ class McpBackend(Backend):
         headers = {name: Template(text) for name, text in section.headers.items()}
         self._fixed_headers = {name: header.text for name, header in headers.items() if not header.context}
         self._call_headers = {name: header for name, header in headers.items() if header.context}
-        self._supervisor = Supervisor(self._connect, config.limits.max_result_bytes)
+        modes = ["auto"] if section.url else ["auto", "legacy"]  # some legacy processes exit at the modern probe
+        self._supervisor = Supervisor(self._connect, modes, config.limits.max_result_bytes)
         self._task: asyncio.Task[None] | None = None
         self._listing: Listing | None = None
         self._catalog = Catalog()
@@ -54,10 +56,10 @@ class McpBackend(Backend):
                 self._listing, self._catalog = listing, self._importer.catalog(self._offers(listing))
                 changed()
 
-        silence()
+        for name in _SDK_LOGGERS:  # they quote URLs, arguments and results
+            logging.getLogger(name).setLevel(logging.CRITICAL)
         self._task = asyncio.create_task(self._supervisor.run(listed), name=f"mcp-{self.name}")
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._supervisor.tried.wait(), _FIRST_TRY_S)
+        await self._supervisor.next_try(_FIRST_TRY_S)
         if self._listing:
             self._importer.verify(self._offers(self._listing))
 
@@ -87,7 +89,8 @@ class McpBackend(Backend):
         return partial(self._send, tool, arguments, headers)
 
     async def _send(self, tool: str, arguments: dict[str, Any], headers: dict[str, str], attempt: Attempt) -> Outcome:
-        if not (link := self._supervisor.link):
+        patience_s = min(_RECONNECT_S, attempt.policy.timeout_ms / 2000)  # a timeout would say that it may have run
+        if not (link := await self._supervisor.link(patience_s)):
             return outcomes.unreachable()
         key = {KEY_META: attempt.idempotency_key} if attempt.idempotency_key else {}
         exchange = Exchange(is_call=True, headers={**headers, **attempt.trace}, meta={**attempt.trace, **key})

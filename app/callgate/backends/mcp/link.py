@@ -10,7 +10,7 @@ from mcp import Client, MCPError, types
 from mcp.client._transport import Transport
 from mcp.client.session import ClientSession
 from mcp.client.subscriptions import SubscriptionLost
-from pydantic import TypeAdapter
+from pydantic import RootModel
 
 from callgate.backends.base import Attempt, too_large
 from callgate.backends.imports import pauses
@@ -21,12 +21,15 @@ from callgate.model import Outcome
 
 _MIN_MESSAGE_BYTES = 16 * 1024 * 1024
 _SETTLE_S = 1
-_AS_SENT = TypeAdapter(dict[str, Any])
-"""The SDK's own result type would drop the members of a block that it does not know."""
+
+
+class _AsSent(RootModel[dict[str, Any]]):
+    """The SDK's own result type would drop the members of a block that it does not know."""
 
 
 class Link:
-    def __init__(self, max_result_bytes: int) -> None:
+    def __init__(self, mode: str, max_result_bytes: int) -> None:
+        self._mode = mode
         self._max_result_bytes = max_result_bytes
         self.max_message_bytes = max(4 * max_result_bytes, _MIN_MESSAGE_BYTES)
         """A message may hold its result twice, and escaped. A list of tools is no result at all."""
@@ -35,9 +38,10 @@ class Link:
         self.lost: str | None = None
         self.overflowed = False
         self.was_ready = False
+        self.calls: set[asyncio.Future[None]] = set()
+        """One for each call in flight, done when that ends."""
         self._session: ClientSession | None = None
         self._listing = Listing()
-        self._calls: set[asyncio.Future[None]] = set()
 
     def lose(self, reason: str) -> None:
         self.lost = reason
@@ -48,6 +52,7 @@ class Link:
         """Must be entered and left by one task, which does nothing else: the SDK may cancel it."""
         async with Client(
             transport,
+            mode=self._mode,
             client_info=types.Implementation(name="callgate", version=version("callgate")),
             message_handler=self._on_message,
             middleware=[self._on_request],
@@ -58,8 +63,8 @@ class Link:
             listening = asyncio.create_task(self._listen(client))
             try:
                 yield
-                if self._calls:  # the server may be about to say that they did not run
-                    await asyncio.wait(self._calls, timeout=_SETTLE_S)
+                if self.calls:  # the server may be about to say that they did not run
+                    await asyncio.wait(self.calls, timeout=_SETTLE_S)
             finally:
                 self._session = None
                 listening.cancel()
@@ -76,17 +81,20 @@ class Link:
         if self._session is None or self.lost:
             return outcomes.unreachable()
         request = types.CallToolRequest(params=types.CallToolRequestParams(name=name, arguments=arguments))
-        self._calls.add(ended := asyncio.get_running_loop().create_future())
+        self.calls.add(ended := asyncio.get_running_loop().create_future())
         try:
             with exchange.current():  # `Client.call_tool` would send some calls again by itself
-                result = await self._session.send_request(request, _AS_SENT)
+                result = await self._session.send_request(request, _AsSent)
         except (MCPError, ValueError) as error:
             return self._failure(error, exchange, attempt)
+        except asyncio.CancelledError:
+            self.stale.set()  # it may have timed out on a server that hangs for good
+            raise
         finally:
             exchange.abandon()
-            self._calls.discard(ended)
+            self.calls.discard(ended)
             ended.set_result(None)
-        return outcomes.of_result(result, self._max_result_bytes)
+        return outcomes.of_result(result.root, self._max_result_bytes)
 
     def _failure(self, error: Exception, exchange: Exchange, attempt: Attempt) -> Outcome:
         if exchange.sent and (self.overflowed or exchange.received > self.max_message_bytes):

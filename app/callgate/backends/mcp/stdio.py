@@ -40,9 +40,8 @@ async def connect(section: McpConfig, source: Source, link: Link) -> AsyncIterat
         pipes = stack.enter_context(contextlib.ExitStack())
         stack.push_async_callback(explain_exit)
         output = await _reader(server.stdout, link.max_message_bytes, pipes)
-        pipes.callback(
-            asyncio.create_task(_keep_tail(await _reader(server.stderr, _STDERR_BYTES, pipes), stderr)).cancel
-        )
+        errors = await _reader(server.stderr, _STDERR_BYTES, pipes)
+        pipes.callback(asyncio.create_task(_keep_tail(errors, stderr)).cancel)
         reading = asyncio.create_task(_read(output, deliver, link))
         stack.callback(reading.cancel)
         stack.callback(asyncio.create_task(_on_exit(process, reading.cancel)).cancel)

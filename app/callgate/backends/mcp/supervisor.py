@@ -1,9 +1,8 @@
 """The one task that owns a backend's connection: it connects, keeps the list of tools fresh, and starts over."""
 
 import asyncio
-import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from mcp import MCPError
 from mcp.client._transport import Transport
@@ -14,8 +13,9 @@ from callgate.backends.mcp.exchange import Down, Exchange
 from callgate.backends.mcp.link import Link
 from callgate.backends.mcp.listing import Listing
 from callgate.backends.mcp.outcomes import is_session_lost
+from callgate.tasks import wait_for_event
 
-_ANSWER_S = 60
+ANSWER_S: float = 60
 """For the handshake, and for a whole list. A command such as `npx` may first have to install the server."""
 _RELIST_S = 60
 _RELIST_GAP_S = 0.1
@@ -24,62 +24,88 @@ _STEADY_S = 5
 
 
 class Supervisor:
-    def __init__(self, connect: Callable[[Link], Transport], max_result_bytes: int) -> None:
+    def __init__(self, connect: Callable[[Link], Transport], modes: Sequence[str], max_result_bytes: int) -> None:
+        """`modes` are the SDK's ways of greeting a server. Each gets a connection of its own, until one works."""
         self._connect = connect
+        self._modes = modes
         self._max_result_bytes = max_result_bytes
         self._problem: str | None = "The server has not answered yet."
-        self.link: Link | None = None
-        """The connection that takes calls, if there is one."""
-        self.tried = asyncio.Event()
+        self._link: Link | None = None
+        self._settled = asyncio.Event()
 
     @property
     def problem(self) -> str | None:
-        return (self.link.lost if self.link else None) or self._problem
+        return (self._link.lost if self._link else None) or self._problem
+
+    async def next_try(self, seconds: float) -> None:
+        """Wait at most this long for the next try at connecting to succeed or fail."""
+        await wait_for_event(self._settled, seconds)
+
+    async def link(self, patience_s: float) -> Link | None:
+        """The connection that takes calls. One that was just lost is usually replaced in a moment, so wait for that."""
+        if self._link and self._link.lost:
+            await self.next_try(patience_s)
+        return self._link
 
     async def run(self, listed: Callable[[Listing], None]) -> None:
         waits = pauses()
         while True:
-            began, link, handshake = time.monotonic(), Link(self._max_result_bytes), Exchange()
+            began = time.monotonic()
+            if await self._try(listed) and time.monotonic() - began > _STEADY_S:
+                waits = pauses()
+            await asyncio.sleep(next(waits))
+
+    async def _try(self, listed: Callable[[Listing], None]) -> bool:
+        """Whether a connection was made, and has now ended."""
+        problem = None
+        for mode in self._modes:
+            link, handshake = Link(mode, self._max_result_bytes), Exchange()
             try:
                 with handshake.current():
                     await self._serve(link, listed)
             except Exception as error:
                 link.lost = link.lost or _explain(error, handshake)
-            self._problem, self.link = link.lost, None
-            self.tried.set()
-            if link.was_ready and time.monotonic() - began > _STEADY_S:
-                waits = pauses()
-            await asyncio.sleep(next(waits))
+            if link.was_ready:
+                return True
+            problem = problem or link.lost
+        self._settle(None, problem)
+        return False
 
     async def _serve(self, link: Link, listed: Callable[[Listing], None]) -> None:
-        async with asyncio.timeout(_ANSWER_S) as handshake, link.open(self._connect(link)):
+        async with asyncio.timeout(ANSWER_S) as handshake, link.open(self._connect(link)):
             handshake.reschedule(None)
             waits = pauses()
             while not link.lost:
                 if listing := await self._list(link):
-                    self.link, self._problem, waits = link, None, pauses()
                     listed(listing)
-                    self.tried.set()
+                    self._settle(link, None)
+                    waits = pauses()
                     await asyncio.sleep(_RELIST_GAP_S)  # a server may announce a change with every list
-                    with contextlib.suppress(TimeoutError):
-                        await asyncio.wait_for(link.stale.wait(), _RELIST_S)
+                    await wait_for_event(link.stale, _RELIST_S)
                 elif not link.lost:
                     await asyncio.sleep(next(waits))
 
     async def _list(self, link: Link) -> Listing | None:
         """A failure ends only a connection that is of no use: ending it would cut off the calls that are running."""
-        exchange = Exchange()
+        exchange, earlier_calls = Exchange(), list(link.calls)
         try:
             with exchange.current():
-                async with asyncio.timeout(_ANSWER_S):
+                async with asyncio.timeout(ANSWER_S):
                     return await link.list_tools()
         except (Down, MCPError, TimeoutError, ValueError) as error:
             self._problem = _explain(error, exchange)
-            if not link.was_ready or is_session_lost(error, exchange) or exchange.status in (400, 404):
+            # A server that does one thing at a time is only busy while somebody still waits for an earlier call.
+            is_hung = isinstance(error, TimeoutError) and all(call.done() for call in earlier_calls)
+            if is_hung or not link.was_ready or is_session_lost(error, exchange) or exchange.status in (400, 404):
                 link.lose(link.lost or self._problem)
             return None
         finally:
             exchange.abandon()
+
+    def _settle(self, link: Link | None, problem: str | None) -> None:
+        self._link, self._problem = link, problem
+        self._settled.set()
+        self._settled = asyncio.Event()
 
 
 def _explain(error: BaseException, exchange: Exchange) -> str:
@@ -89,7 +115,7 @@ def _explain(error: BaseException, exchange: Exchange) -> str:
     if isinstance(error, Down):
         return str(error)
     if isinstance(error, TimeoutError):
-        return f"The server did not answer within {_ANSWER_S} s."
+        return f"The server did not answer within {ANSWER_S} s."
     if exchange.status and exchange.status >= 300:
         return f"The server answered HTTP {exchange.status}. Check `url` and `headers`."
     if isinstance(error, ConnectionClosedError):
