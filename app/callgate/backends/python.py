@@ -113,7 +113,7 @@ class _Signature:
         def capture(**converted: Any) -> dict[str, Any]:
             return converted
 
-        self._adapter: TypeAdapter[dict[str, Any]] = TypeAdapter(capture)
+        self._adapter: TypeAdapter[dict[str, Any]] = TypeAdapter(capture)  # type: ignore[arg-type]
         self.schema = self._adapter.json_schema()
         if self.schema.get("type") != "object":
             raise TypeError("one of them cannot be passed by name")

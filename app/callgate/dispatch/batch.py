@@ -38,6 +38,8 @@ class Batch:
         self.seats = Seats(options.max_concurrency, options.budget)
         self.results: list[Result] = []
         """In the order of their answers."""
+        self.failed = 0
+        self.has_ended = False
         self.stopped: asyncio.Future[stops.Stop] = asyncio.get_running_loop().create_future()
         self._dispatcher = dispatcher
         self._limits = dispatcher.registry.config.limits
@@ -116,6 +118,7 @@ class Batch:
         result = self._result(run, self._within_bounds(outcome))
         ok = not result.outcome.error
         self.results.append(result)
+        self.failed += not ok
         self._dispatcher.load -= 1
         self._outbox.put(Event("result", result.encode(), answers=result.call.index, ok=ok), after=recorded)
         for observer in self.observers:
@@ -175,24 +178,23 @@ class Batch:
         return Result(plan.call, outcome, run.replayed, plan.key_digest, started, took, spans, run.step.waited_for)
 
     def _end_if_answered(self) -> None:
-        if not self._is_closed or len(self.results) < len(self._runs):
+        if self.has_ended or not self._is_closed or len(self.results) < len(self._runs):
             return
         if self._deadline:
             self._deadline.cancel()
         for run in self._runs.values() if self._retention_ms else ():
             if keep_ms := self._retention_ms.get(run.step.id):  # again, as referrers may have waited long
                 run.key.keep(keep_ms)
-        self._runs = {}
+        self._runs, self.has_ended = {}, True
         self._outbox.put(Event("done", jsonio.dumps(self._summary())))
         for observer in self.observers:
             observer.batch_ended(self)
 
     def _summary(self) -> dict[str, Any]:
-        failed = sum(1 for result in self.results if result.outcome.error)
         summary = {
             "batch_id": self.id,
-            "succeeded": len(self.results) - failed,
-            "failed": failed,
+            "succeeded": len(self.results) - self.failed,
+            "failed": self.failed,
             "duration_ms": self.elapsed_ms(),
             "budget_left": self.seats.budget_left,
             **(self._summarise(self.results) if self._summarise else {}),

@@ -26,3 +26,6 @@ class Observer:
     def call_answered(self, run: "Run", result: Result) -> None: ...
 
     def batch_ended(self, batch: "Batch") -> None: ...
+
+    def batch_sealed(self, batch_id: str, client: str, lost: Sequence[Result]) -> None:
+        """This worker has answered for one that is gone."""

@@ -1,10 +1,11 @@
 """Following a stored batch from any worker, and sealing it if its own worker is gone."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 
 from callgate import jsonio
+from callgate.dispatch.observer import Observer
 from callgate.dispatch.stops import WORKER_LOST
 from callgate.model import Event, Outcome, Result
 from callgate.store import StoreError
@@ -16,23 +17,26 @@ _CALL_LOST = replace(WORKER_LOST, message="The worker running this call was lost
 
 
 class Reader:
-    def __init__(self, batches: Batches, batch_id: str) -> None:
+    def __init__(self, batches: Batches, batch_id: str, observers: Sequence[Observer]) -> None:
         self._batches = batches
+        self._observers = observers
+        self._changed = asyncio.Event()
+        self._is_stopped = False
         self._id = batch_id
         self._lapse: tuple[Page, Page] | None = None  # the first and the latest sight of one lapsed lease
 
     async def follow(self, first: int) -> AsyncIterator[list[Event]]:
         """Pages of events from `first`, then live, until `done` or until the batch expires. It outlasts an outage."""
-        with self._batches.changes(self._id) as changed:
-            while True:
-                changed.clear()
+        with self._batches.changes(self._id) as self._changed:
+            while not self._is_stopped:
+                self._changed.clear()
                 try:
                     if not (page := await self._batches.read(self._id, first, watch=True)):
                         return
                     wait_s = 0 if page.events or page.ended else await self._mind_lease(page)
                 except StoreError:
                     self._lapse = None
-                    await wait_for_event(changed, _OUTAGE_PAUSE_S)
+                    await wait_for_event(self._changed, _OUTAGE_PAUSE_S)
                     continue
                 if page.events:
                     first += len(page.events)
@@ -40,7 +44,12 @@ class Reader:
                 if page.ended and first >= page.count:
                     return
                 if wait_s:
-                    await wait_for_event(changed, wait_s)
+                    await wait_for_event(self._changed, wait_s)
+
+    def stop(self) -> None:
+        """End `follow`."""
+        self._is_stopped = True
+        self._changed.set()
 
     async def settled(self, page: Page) -> Page | None:
         """The batch's head once its lease is not in doubt: renewed, or sealed within half a lease."""
@@ -97,4 +106,6 @@ class Reader:
             "error": WORKER_LOST.fields(),
         }
         events = [Event("result", result.encode(), answers=result.call.index) for result in lost]
-        await self._batches.seal(page, [*events, Event("done", jsonio.dumps(done))])
+        if await self._batches.seal(page, [*events, Event("done", jsonio.dumps(done))]):
+            for observer in self._observers:
+                observer.batch_sealed(self._id, page.client, lost)

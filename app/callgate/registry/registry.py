@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
+from functools import partial
 from graphlib import CycleError, TopologicalSorter
 from pkgutil import resolve_name
 
@@ -41,7 +42,7 @@ class Registry:
 
     async def start(self) -> None:
         """Try each imported backend once; those that are down are added later. Raises `ConfigError`."""
-        starts = (backend.start(lambda name=name: self._load(name)) for name, backend in self.backends.items())
+        starts = (backend.start(partial(self._load, name)) for name, backend in self.backends.items())
         for raised in await asyncio.gather(*starts, return_exceptions=True):
             if raised is not None:
                 raise raised

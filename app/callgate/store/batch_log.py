@@ -19,7 +19,7 @@ Stop = Literal["cancelled", "sealed"]
 
 
 class BatchLog:
-    """Keeps its events until the batch has ended and all are stored, so it can make up for what Redis missed or lost."""
+    """Keeps its events until the batch has ended and all are stored, to make up for what Redis missed or lost."""
 
     def __init__(self, shared: Shared, batch_id: str, caller: Caller, on_stop: Callable[[Stop], None]) -> None:
         self.stored = 0

@@ -73,12 +73,11 @@ class Batches:
     async def cancel(self, batch_id: str) -> None:
         await self._shared.link.run("batch_cancel", self._keys(batch_id))
 
-    async def seal(self, seen: Page, events: Iterable[Event]) -> None:
+    async def seal(self, seen: Page, events: Iterable[Event]) -> bool:
         """Close the batch with these events, unless its worker has written to it since it was `seen`."""
         entries = b"".join(b"%d %s" % (len(entry), entry) for entry in map(pack_event, events))
-        await self._shared.link.run(
-            "batch_seal", self._keys(seen.batch_id), seen.lease, self._shared.batch_ttl_ms, entries
-        )
+        keys, ttl_ms = self._keys(seen.batch_id), self._shared.batch_ttl_ms
+        return bool(await self._shared.link.run("batch_seal", keys, seen.lease, ttl_ms, entries))
 
     def list_soon(self, batch_id: str, arrived: float) -> None:
         """Add a batch to the recent ones. That list is one key for all workers, so it is written in bulk."""

@@ -126,7 +126,7 @@ def connect(config: Config) -> Server:
         "protocol": 2,
     }
     if sentinel := config.redis_sentinel:
-        primary = {name: value for name, value in parse_url(config.redis_url or "redis://").items()}
+        primary = dict(parse_url(config.redis_url or "redis://"))
         primary.pop("host", None)
         primary.pop("port", None)
         tls = {name: value for name, value in primary.items() if name.startswith("ssl_")}

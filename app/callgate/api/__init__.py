@@ -1,0 +1,1 @@
+"""The gateway over HTTP: routes, keys for clients, and event streams."""

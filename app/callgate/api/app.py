@@ -1,0 +1,51 @@
+"""The ASGI application."""
+
+import os
+from collections.abc import Mapping
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import FastAPI
+
+from callgate.api import batches, health, schemas, stored, tools
+from callgate.api.gateway import Gateway
+from callgate.api.guard import Guard
+from callgate.api.problems import answer_with_problems
+from callgate.config import Config, load_config
+from callgate.telemetry.logs import set_up_logging
+
+_ROUTES = batches, stored, tools, health
+
+
+class _App(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        document = super().openapi()
+        components = document.setdefault("components", {})
+        components["schemas"] = components.get("schemas", {}) | schemas.components()
+        components["securitySchemes"] = {"api_key": {"type": "http", "scheme": "bearer"}}
+        document["security"] = [{"api_key": []}, {}]
+        return document
+
+
+def create_app(config: Config | Mapping[str, Any] | str | os.PathLike[str]) -> FastAPI:
+    """The gateway, from a configuration file's path or a mapping of the same shape. Raises `ConfigError`.
+
+    The server must run its lifespan, which starts the backends and, at the end, drains.
+    """
+    config = config if isinstance(config, Config) else load_config(config)
+    set_up_logging(config)
+    gateway = Gateway(config)
+    app = _App(
+        title="Callgate",
+        summary="Runs an agent's tool calls in parallel, within bounds, and never repeats a write under one key.",
+        version=version("callgate"),
+        lifespan=lambda _: gateway.running(),
+        redoc_url=None,
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+    )
+    app.state.gateway = gateway
+    app.add_middleware(Guard, config=config)
+    answer_with_problems(app)
+    for routes in _ROUTES:
+        app.include_router(routes.router)
+    return app

@@ -1,0 +1,69 @@
+"""What a request may hold, and how that becomes the dispatcher's calls and options."""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from callgate.api.problems import Problem
+from callgate.config.schema import Limits
+from callgate.dispatch import Options
+from callgate.model import Call
+
+_DEFAULT_CONCURRENCY = 8
+
+_Id = Annotated[str, Field(max_length=4096)]
+_Millis = Annotated[int, Field(ge=1, le=10**10)]
+
+
+class _Closed(BaseModel):
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+
+
+class RunOptions(_Closed):
+    max_concurrency: Annotated[int, Field(ge=1)] | None = None
+    """Attempts of this batch running at once; 8 by default. With 1, each call waits for the one before it."""
+    budget: Annotated[int, Field(ge=0, le=10**12)] | None = None
+    """Attempts that this batch may make."""
+    deadline_ms: _Millis | None = None
+    """From arrival. Every call still open then is answered `timeout`."""
+    progress: bool = False
+    """Also send `attempt` and `retry` events."""
+    resumable: bool = True
+    """False: the batch's events are not kept, so it cannot be read again or cancelled."""
+
+    def options(self, limits: Limits, *, listed: bool = False) -> Options:
+        cap = limits.max_batch_concurrency
+        concurrency = self.max_concurrency or min(_DEFAULT_CONCURRENCY, cap)
+        if concurrency > cap:
+            raise Problem(422, f"max_concurrency: is over the limit of {cap} (max_batch_concurrency)")
+        return Options(concurrency, self.budget, self.deadline_ms, self.progress, self.resumable, listed)
+
+
+class ToolCall(_Closed):
+    id: _Id
+    """Unique in the batch, and echoed untouched."""
+    name: str
+    arguments: Any = None
+    """An object, or JSON text holding one. `{"$result": id, "pointer": "/a/0"}` stands for another call's result."""
+    idempotency_key: Annotated[str, Field(min_length=1)] | None = None
+    """Calls of one client and tool with the same key run once, and share the outcome."""
+    timeout_ms: _Millis | None = None
+    """For each attempt, in place of the tool's own."""
+    depends_on: Annotated[list[_Id], Field(fail_fast=True)] | None = None
+    """Ids of calls that must succeed first."""
+
+
+class BatchRequest(RunOptions):
+    calls: Annotated[list[ToolCall], Field(fail_fast=True)]
+
+    def checked_calls(self, limits: Limits) -> list[Call]:
+        places: dict[str, int] = {}
+        for index, call in enumerate(self.calls):
+            if (first := places.setdefault(call.id, index)) != index:
+                raise Problem(422, f"calls[{index}].id: {call.id[:200]!r} is a duplicate of calls[{first}].id")
+            if (call.timeout_ms or 0) > (cap := limits.max_timeout_ms):
+                raise Problem(422, f"calls[{index}].timeout_ms: is over the limit of {cap} (max_timeout_ms)")
+        return [
+            Call(it.id, index, it.name, it.arguments, it.idempotency_key, it.timeout_ms, it.depends_on or ())
+            for index, it in enumerate(self.calls)
+        ]

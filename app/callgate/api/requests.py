@@ -1,0 +1,108 @@
+"""Reading a request within the limits: its headers, its query and its body."""
+
+import asyncio
+import re
+from collections.abc import AsyncIterator
+from typing import Any, TypeVar, get_origin
+
+from fastapi import Request
+from pydantic import BaseModel, ValidationError
+from starlette.requests import ClientDisconnect
+
+from callgate import jsonio
+from callgate.api.gateway import gateway_of
+from callgate.api.guard import client_of
+from callgate.api.problems import Problem, wrong_shape
+from callgate.model import Caller
+
+Model = TypeVar("Model", bound=BaseModel)
+
+_MAX_HEADER_BYTES = 8192
+_OWN_HEADERS = {b"idempotency-key", b"callgate-context"}
+_TRACEPARENT = re.compile(rb"(?!ff)[0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
+_TRACESTATE = re.compile(rb"[ -~]{1,512}")
+
+
+def caller_of(request: Request) -> Caller:
+    headers: dict[bytes, bytes] = {}
+    for name, value in request.scope["headers"]:
+        if name in _OWN_HEADERS and (name in headers or not 0 < len(value) <= _MAX_HEADER_BYTES):
+            raise Problem(422, f"{name.decode().title()}: must be sent once, with 1 to {_MAX_HEADER_BYTES} bytes")
+        headers[name] = value
+    key = headers.get(b"idempotency-key")
+    context = _context(headers[b"callgate-context"]) if b"callgate-context" in headers else {}
+    return Caller(client_of(request), context, key.decode("latin-1") if key else None, _trace(headers))
+
+
+def read_query(request: Request, model: type[Model]) -> Model:
+    """The query's parameters as the fields of `model`. Only a field that is a list may be repeated."""
+    query, fields = request.query_params, model.model_fields
+    lists = {name for name, field in fields.items() if get_origin(field.annotation) is list}
+    if repeated := [name for name in query if name not in lists and len(query.getlist(name)) > 1]:
+        raise Problem(422, f"{repeated[0]}: is given more than once")
+    return validate(
+        model, {name: query.getlist(name) if name in lists else query[name] for name in query}, strict=False
+    )
+
+
+def validate(model: type[Model], value: Any, *, strict: bool = True) -> Model:
+    try:
+        return model.model_validate(value, strict=strict)
+    except ValidationError as error:
+        raise wrong_shape(error) from None
+
+
+async def read_json(request: Request) -> Any:
+    """The body, whatever its Content-Type says."""
+    return _parse("body", await read_body(request))
+
+
+async def read_body(request: Request) -> bytes:
+    limit = gateway_of(request).config.limits.max_body_bytes
+    size, parts = int(request.headers.get("content-length", 0)), []
+    if size <= limit:
+        size = 0
+        async for chunk in chunks_of(request):
+            parts.append(chunk)
+            if (size := size + len(chunk)) > limit:
+                break
+    if size > limit:
+        raise Problem(413, f"body: is over the limit of {limit} bytes (max_body_bytes)")
+    return b"".join(parts)
+
+
+async def chunks_of(request: Request) -> AsyncIterator[bytes]:
+    """The body as it comes. Raises ClientDisconnect if it breaks off, and a 408 `Problem` if it falls silent."""
+    idle_ms, has_more = gateway_of(request).config.limits.upload_idle_ms, True
+    while has_more:
+        try:
+            async with asyncio.timeout(idle_ms / 1000):
+                message = await request.receive()
+        except TimeoutError:
+            raise Problem(408, f"body: nothing came for {idle_ms} ms (upload_idle_ms)") from None
+        if message["type"] == "http.disconnect":
+            raise ClientDisconnect
+        has_more = message.get("more_body", False)
+        yield message.get("body", b"")
+
+
+def _parse(place: str, data: bytes) -> Any:
+    try:
+        return jsonio.loads(data)
+    except ValueError as error:
+        raise Problem(400, f"{place}: is not readable as JSON in UTF-8: {error}") from None
+
+
+def _context(header: bytes) -> dict[str, str]:
+    context = _parse("Callgate-Context", header)
+    if not (isinstance(context, dict) and all(isinstance(value, str) for value in context.values())):
+        raise Problem(422, 'Callgate-Context: must be a JSON object of strings, such as {"user":"u7"}')
+    return context
+
+
+def _trace(headers: dict[bytes, bytes]) -> dict[str, str]:
+    """A malformed trace context is dropped, as its standard asks."""
+    if not _TRACEPARENT.fullmatch(headers.get(b"traceparent", b"")):
+        return {}
+    has_state = _TRACESTATE.fullmatch(headers.get(b"tracestate", b""))
+    return {name.decode(): headers[name].decode() for name in (b"traceparent", b"tracestate")[: 2 if has_state else 1]}

@@ -1,0 +1,202 @@
+"""The shapes that /docs shows. Answers are written as bytes elsewhere; tests hold them to these models."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+from pydantic.json_schema import models_json_schema
+
+from callgate.api.bodies import BatchRequest
+from callgate.model import Kind
+
+Responses = dict[int | str, dict[str, Any]]
+
+
+class Shape(BaseModel):
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+
+class ProblemDocument(Shape):
+    """A refused request (RFC 9457). Nothing was run."""
+
+    type: str
+    title: str
+    status: int
+    detail: str
+    """Names the field and the cause."""
+
+
+class CallError(Shape):
+    kind: Kind
+    message: str
+    """Written for a model to act on."""
+    attempts: int
+    jsonrpc_code: int
+    may_have_run: bool
+    """False promises that the tool acted on no attempt of this call, and that it met no other run under its key."""
+    http_status: int | None = None
+    retry_after_ms: int | None = None
+
+
+class Accepted(Shape):
+    """The data of the `accepted` event."""
+
+    batch_id: str
+
+
+class CallResult(Shape):
+    """The data of a `result` event. Times are milliseconds from the batch's arrival."""
+
+    id: str
+    index: int
+    name: str
+    status: Literal["ok", "error"]
+    result: Any = None
+    error: CallError | None = None
+    content: list[dict[str, Any]] | None = None
+    """An MCP tool's content blocks."""
+    attempts: int
+    replayed: bool
+    """Whether the outcome came from another call with the same key."""
+    key_digest: str | None = None
+    started_ms: float
+    duration_ms: float
+    attempts_ms: list[tuple[float, float]]
+    """The start and the end of each attempt."""
+    waited_for: str | None = None
+    """The id of the call whose answer let this one start."""
+
+
+class Progress(Shape):
+    """The data of an `attempt` or `retry` event."""
+
+    id: str
+    index: int
+    name: str
+    attempt: int
+    at_ms: float
+    waited_for: str | None = None
+    error: CallError | None = None
+    pause_ms: int | None = None
+
+
+class Done(Shape):
+    """The data of the `done` event."""
+
+    batch_id: str
+    succeeded: int
+    failed: int
+    duration_ms: float
+    budget_left: int | None
+    error: dict[str, Any] | None = None
+    """The worker was lost (`kind` is `outcome_unknown`), or a turn's stream broke."""
+    messages: list[dict[str, Any]] | None = None
+    """Of a turn: what to append to the conversation."""
+    stop_reason: str | None = None
+    pending: list[dict[str, Any]] | None = None
+    """Of a turn: the calls named in `local`."""
+    unhandled: list[dict[str, Any]] | None = None
+    """Of a turn: items that need the caller's own answer."""
+
+
+class BatchState(Done):
+    """The JSON form of a batch."""
+
+    state: Literal["running", "done"]
+    results: list[CallResult]
+    """In completion order."""
+
+
+class ToolDescription(Shape):
+    name: str
+    description: str
+    input_schema: dict[str, Any]
+    read_only: bool
+    idempotent: bool
+    backend_dedupes: bool
+    parallel_safe: bool
+    start_early: bool
+
+
+class ToolList(Shape):
+    tools: list[ToolDescription] | list[dict[str, Any]]
+
+
+def components() -> dict[str, Any]:
+    """The schemas that routes name only by reference."""
+    models = BatchRequest, ProblemDocument, Accepted, CallResult, Progress, Done, BatchState
+    _, schema = models_json_schema([(model, "validation") for model in models], ref_template=_REFERENCE)
+    return dict(schema["$defs"])
+
+
+def problems(*statuses: int) -> Responses:
+    content = {"application/problem+json": {"schema": _reference(ProblemDocument)}}
+    return {status: {"description": _REFUSALS[status], "content": content} for status in statuses}
+
+
+def _reference(model: type[BaseModel]) -> dict[str, str]:
+    return {"$ref": _REFERENCE.format(model=model.__name__)}
+
+
+def _header(name: str, description: str) -> dict[str, Any]:
+    return {"name": name, "in": "header", "description": description, "schema": {"type": "string"}}
+
+
+_REFERENCE = "#/components/schemas/{model}"
+_REFUSALS = {
+    400: "Unreadable JSON",
+    401: "No key, or a wrong one",
+    403: "A foreign Origin, or an admin's route",
+    404: "Not there, or another client's",
+    408: "The upload fell silent",
+    409: "The key's call is still running",
+    413: "Over a size limit",
+    422: "The wrong shape, or an option over its cap",
+    503: "The worker is full or draining, or the store is down. See Retry-After",
+}
+_EVENTS = {
+    "schema": {"type": "string"},
+    "x-event-data": {"anyOf": [_reference(model) for model in (Accepted, CallResult, Progress, Done)]},
+    "example": (
+        'event: accepted\nid: 0\ndata: {"batch_id":"9f2c…"}\n\n'
+        'event: result\nid: 1\ndata: {"id":"a","index":0,"name":"get_weather","status":"ok","attempts":1,'
+        '"replayed":false,"started_ms":0.9,"duration_ms":401.2,"attempts_ms":[[0.9,402.1]],"result":{"celsius":18}}\n\n'
+        'event: done\nid: 2\ndata: {"batch_id":"9f2c…","succeeded":1,"failed":0,'
+        '"duration_ms":402.5,"budget_left":null}\n\n'
+    ),
+}
+_STREAM = "Events: `accepted` (Accepted), `result` (CallResult), `attempt` and `retry` (Progress), `done` (Done)."
+
+RUN_HEADERS = [
+    _header("Idempotency-Key", "Makes the request safe to send again: its calls then have the same keys."),
+    _header("Callgate-Context", 'Whom the agent acts for, as a JSON object of strings: {"user":"u7"}.'),
+]
+RUN_RESPONSES: Responses = {
+    200: {
+        "description": f"{_STREAM} With `Accept: application/json`, the ended batch as one document.",
+        "headers": {"Callgate-Batch-Id": {"schema": {"type": "string"}}},
+        "content": {"text/event-stream": _EVENTS, "application/json": {"schema": _reference(BatchState)}},
+    },
+    **problems(400, 401, 403, 408, 413, 422, 503),
+}
+FOLLOW_RESPONSES: Responses = {
+    200: {"description": _STREAM, "content": {"text/event-stream": _EVENTS}},
+    204: {"description": "The batch has ended, and has no event after Last-Event-ID"},
+    **problems(422),
+}
+BATCH_REQUEST = {
+    "parameters": RUN_HEADERS,
+    "requestBody": {
+        "required": True,
+        "content": {
+            "application/json": {
+                "schema": _reference(BatchRequest),
+                "example": {
+                    "calls": [
+                        {"id": "a", "name": "get_weather", "arguments": {"city": "Tokyo"}},
+                        {"id": "b", "name": "charge", "arguments": {"cents": 900}, "idempotency_key": "order-7"},
+                    ]
+                },
+            }
+        },
+    },
+}

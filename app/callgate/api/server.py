@@ -1,0 +1,56 @@
+"""One worker process: the application on uvicorn, draining when it is told to stop."""
+
+import gc
+import signal
+import socket
+from collections.abc import Callable
+from types import FrameType
+
+import uvicorn
+
+from callgate.api.app import create_app
+from callgate.api.gateway import Gateway
+from callgate.config import Config
+
+_LAST_REQUESTS_S = 3
+_KEEP_ALIVE_S = 75  # longer than proxies keep an idle connection, so that they never send into one as it closes
+
+
+class Worker(uvicorn.Server):
+    def __init__(self, config: Config, on_ready: Callable[[], None] = lambda: None) -> None:
+        """Raises `ConfigError`, and so does `run`."""
+        app = create_app(config)
+        self._gateway: Gateway = app.state.gateway
+        self._on_ready = on_ready
+        super().__init__(
+            uvicorn.Config(
+                app,
+                lifespan="off",
+                ws="none",
+                log_config=None,
+                access_log=False,
+                proxy_headers=False,
+                server_header=False,
+                timeout_keep_alive=_KEEP_ALIVE_S,
+                timeout_graceful_shutdown=_LAST_REQUESTS_S,
+            )
+        )
+
+    async def serve(self, sockets: list[socket.socket] | None = None) -> None:
+        with self.capture_signals():
+            async with self._gateway.running():
+                await super().serve(sockets)
+
+    async def main_loop(self) -> None:
+        gc.freeze()  # what start-up built stays for good, and collections need not walk it
+        self._on_ready()
+        await super().main_loop()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """It listens while it drains: /readyz must answer 503, and batches can still be read and cancelled."""
+        await self._gateway.drain()
+        await super().shutdown(sockets)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self.should_exit = self._gateway.dispatcher.is_draining = True
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # a second Ctrl-C ends the process at once

@@ -1,0 +1,102 @@
+"""Reading, following and cancelling a batch, whichever worker runs it."""
+
+import re
+from collections.abc import AsyncIterator
+from typing import Annotated
+
+from fastapi import APIRouter, Header, Request, Response
+from fastapi.responses import StreamingResponse
+
+from callgate import jsonio
+from callgate.api import schemas
+from callgate.api.gateway import gateway_of
+from callgate.api.guard import client_of
+from callgate.api.problems import Problem
+from callgate.api.streaming import EventStream
+from callgate.dispatch.reading import Reader
+from callgate.model import Event
+from callgate.store.batch_reader import Page
+from callgate.tasks import spawn
+
+_BATCH_ID = re.compile(r"[0-9a-f]{32}")
+
+router = APIRouter(prefix="/v1/batches/{batch_id}", tags=["batches"], responses=schemas.problems(401, 404, 503))
+
+
+@router.get("", response_model=schemas.BatchState)
+async def read_batch(request: Request, batch_id: str) -> Response:
+    """The batch so far."""
+    reader = _reader(request, batch_id)
+    if not (page := await reader.settled(await _head(request, batch_id))):
+        raise _no_such_batch()
+    return StreamingResponse(_json_form(page, reader.stored(page)), media_type="application/json")
+
+
+@router.get("/events", responses=schemas.FOLLOW_RESPONSES, response_class=Response)
+async def follow_batch(
+    request: Request, batch_id: str, last_event_id: Annotated[str, Header(pattern=r"^[0-9]{0,9}$")] = ""
+) -> Response:
+    """Its events, from the start or after `Last-Event-ID`, then live."""
+    page = await _head(request, batch_id)
+    first = int(last_event_id) + 1 if last_event_id else 0
+    if page.ended and first >= page.count:
+        return Response(status_code=204)  # which tells an EventSource not to connect again
+    return EventStream(batch_id, _follow(request, _reader(request, batch_id), first), is_over=lambda: True)
+
+
+@router.post("/cancel", status_code=202)
+async def cancel_batch(request: Request, batch_id: str) -> schemas.Accepted:
+    """Answer its open calls `cancelled`. A running write is left to finish, and to record its outcome under its key."""
+    await _head(request, batch_id)
+    await gateway_of(request).store.batches.cancel(batch_id)
+    return schemas.Accepted(batch_id=batch_id)
+
+
+async def _head(request: Request, batch_id: str) -> Page:
+    client = client_of(request)
+    page = await gateway_of(request).store.batches.read(batch_id) if _BATCH_ID.fullmatch(batch_id) else None
+    if not page or not (client.admin or client.name == page.client):
+        raise _no_such_batch()
+    return page
+
+
+def _no_such_batch() -> Problem:
+    return Problem(404, "batch_id: there is no such batch. It may have expired, or was sent with `resumable: false`.")
+
+
+def _reader(request: Request, batch_id: str) -> Reader:
+    gateway = gateway_of(request)
+    return Reader(gateway.store.batches, batch_id, gateway.dispatcher.observers)
+
+
+async def _json_form(page: Page, events: AsyncIterator[Event]) -> AsyncIterator[bytes]:
+    """Piece by piece, so that a slow reader of a large batch costs little memory."""
+    so_far = {"succeeded": page.succeeded, "failed": page.failed, "duration_ms": float(page.now - page.opened)}
+    summary, comma = jsonio.dumps({"batch_id": page.batch_id, **so_far, "budget_left": None}), b""
+    yield b'{"state":"%s","results":[' % (b"done" if page.ended else b"running")
+    async for event in events:
+        if event.name == "result":
+            yield comma + event.data
+            comma = b","
+        elif event.name == "done":
+            summary = event.data
+    yield b"]," + summary[1:]
+
+
+async def _follow(request: Request, reader: Reader, first: int) -> AsyncIterator[list[Event]]:
+    """Until the batch ends, the client leaves, or this worker does."""
+    watchers = [spawn(_disconnect(request)), spawn(gateway_of(request).closing.wait())]
+    try:
+        for watcher in watchers:
+            watcher.add_done_callback(lambda _: reader.stop())
+        yield []  # sends the head, even if there is no event yet
+        async for events in reader.follow(first):
+            yield events
+    finally:
+        for watcher in watchers:
+            watcher.cancel()
+
+
+async def _disconnect(request: Request) -> None:
+    while (await request.receive())["type"] != "http.disconnect":
+        pass

@@ -1,0 +1,123 @@
+"""Carries a turn's calls from its upload into a batch. It reads in a task of its own, so no listener can stall it."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Collection
+from typing import Any
+
+from starlette.requests import ClientDisconnect
+
+from callgate.api.problems import Problem
+from callgate.dispatch import Batch, Dispatcher, Options
+from callgate.dispatch.early import EarlyStart
+from callgate.formats import BadBody, NotJson, TooLarge, Turn, WrongShape
+from callgate.model import Call, Caller, Result
+from callgate.tasks import spawn, wait_for_event
+
+_REFUSABLE_S = 0.25
+"""A body can be refused until its batch opens. An upload that takes longer is owed its batch's id."""
+_STATUSES = {NotJson: 400, TooLarge: 413, WrongShape: 422}
+
+
+class TurnUpload:
+    def __init__(
+        self, turn: Turn, dispatcher: Dispatcher, caller: Caller, options: Options, local: Collection[str]
+    ) -> None:
+        self._turn = turn
+        self._dispatcher = dispatcher
+        self._caller = caller
+        self._options = options
+        self._tools = dispatcher.registry.visible_to(caller.client)
+        self._early = EarlyStart(self._tools, caller.context, local, serial=options.max_concurrency == 1)
+        self._batch: Batch | None = None
+        self._ready: list[Call] = []
+        self._has_work = asyncio.Event()
+        self._is_known = asyncio.Event()
+
+    async def start(self, chunks: AsyncIterator[bytes]) -> Batch:
+        """Raises `Problem` or `Unavailable`, and has then run nothing."""
+        reading = spawn(self._read(chunks))
+        try:
+            await self._wait_for_a_verdict()
+            if reading.done() and (fault := reading.exception()) and not self._ready:
+                self._refuse(fault)
+            self._batch = batch = self._dispatcher.open(self._caller, self._options)
+        except BaseException:
+            reading.cancel()
+            raise
+        if reading.done():
+            self._finish(batch, reading)
+        else:
+            self._hand_over()
+            spawn(self._finish_later(batch, reading))
+        return batch
+
+    async def _wait_for_a_verdict(self) -> None:
+        """Until a call may start, the body ends, or it has shown its format and goes on."""
+        deadline_ms = self._options.deadline_ms
+        self._dispatcher.load += 1
+        try:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(deadline_ms and deadline_ms / 1000):
+                    await wait_for_event(self._has_work, _REFUSABLE_S)
+                    await self._is_known.wait()
+        finally:
+            self._dispatcher.load -= 1
+
+    def _refuse(self, fault: BaseException) -> None:
+        """An upload that broke off after a good start is no bad request: its calls are answered `cancelled`."""
+        if isinstance(fault, BadBody):
+            raise Problem(_STATUSES[type(fault)], str(fault))
+        if not self._turn.recognised:
+            raise fault
+
+    async def _read(self, chunks: AsyncIterator[bytes]) -> None:
+        try:
+            async for chunk in chunks:
+                for draft in self._turn.feed(chunk):
+                    if self._early.admits(draft.index, draft.name, draft.whole):
+                        self._ready.append(self._turn.take(draft))
+                        self._has_work.set()
+                self._hand_over()
+                if self._turn.recognised:
+                    self._is_known.set()
+                if self._turn.error:
+                    return
+            self._turn.end()
+        finally:
+            self._has_work.set()
+            self._is_known.set()
+
+    def _hand_over(self) -> None:
+        if self._batch and self._ready:
+            calls, self._ready = self._ready, []
+            self._batch.add(sorted(calls, key=lambda call: call.index))
+
+    async def _finish_later(self, batch: Batch, reading: asyncio.Task[None]) -> None:
+        ends: list[asyncio.Future[Any]] = [reading, batch.stopped]
+        await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+        self._finish(batch, reading)
+
+    def _finish(self, batch: Batch, reading: asyncio.Task[None]) -> None:
+        refusal = None
+        if reading.cancel():
+            refusal = batch.stopped.result().error
+            self._turn.break_off(refusal.message, refusal.kind)
+        elif fault := reading.exception():
+            self._turn.break_off(_cause(fault))
+        try:
+            self._ready += self._early.rest(self._turn.take_rest(refusal))
+            self._hand_over()
+        finally:
+            batch.close(self._summarise)
+
+    def _summarise(self, results: list[Result]) -> dict[str, Any]:
+        summary = self._turn.summary({result.call.index: result.outcome for result in results})
+        doubted = (it.call for it in results if it.outcome.error and it.outcome.error.may_have_run)
+        return summary | {"uncertain": [call.id for call in doubted if self._tools[call.name].is_write]}
+
+
+def _cause(fault: BaseException) -> str:
+    if isinstance(fault, ClientDisconnect):
+        return "The upload broke off."
+    return str(fault) if isinstance(fault, BadBody | Problem) else "The gateway failed while reading the turn."

@@ -1,0 +1,5 @@
+"""The `callgate` command."""
+
+from callgate.cli.commands import main
+
+__all__ = ["main"]

@@ -1,0 +1,41 @@
+"""The commands and their flags. Each imports its own work, so that none waits for another's libraries."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from callgate.config import ConfigError
+
+app = typer.Typer(
+    help="A gateway between LLM agents and their tools.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+ConfigFile = Annotated[Path, typer.Option("--config", "-c", help="The configuration file.")]
+
+
+@app.command()
+def serve(
+    config: ConfigFile = Path("callgate.yaml"),
+    host: Annotated[str, typer.Option(help="Any but loopback needs `clients`, or --no-auth.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8080,
+    workers: Annotated[int, typer.Option(min=1, max=256, help="Processes. More than one needs Redis.")] = 1,
+    demo: Annotated[bool, typer.Option("--demo", help="Serve the demo tools instead of a file.")] = False,
+    no_auth: Annotated[bool, typer.Option("--no-auth", help="Allow another host without `clients`.")] = False,
+) -> None:
+    """Serve the configured tools."""
+    from callgate.cli.serve import serve
+    from callgate.demo import CONFIG
+
+    raise typer.Exit(serve(CONFIG if demo else config, host, port, workers, no_auth=no_auth))
+
+
+def main() -> None:
+    try:
+        app(prog_name="callgate")
+    except ConfigError as error:
+        sys.exit(str(error))

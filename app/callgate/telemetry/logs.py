@@ -1,0 +1,106 @@
+"""One line for each batch, retry, failed call and change of a breaker."""
+
+import logging
+import sys
+import traceback
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import structlog
+from pydantic_core import to_json
+from structlog.typing import EventDict, Processor
+
+from callgate.config import Config
+from callgate.dispatch import Batch, Observer
+from callgate.dispatch.run import Run
+from callgate.model import Error, Result
+
+
+class Logs(Observer):
+    """A call is named by its index: its id, like an unknown tool's name, is the caller's own text."""
+
+    def __init__(self, config: Config) -> None:
+        self._log = structlog.get_logger().bind()
+        self._is_verbose = config.log_level == "debug"
+
+    def attempt_started(self, run: Run) -> None:
+        if self._is_verbose:
+            self._log.debug("dispatch.attempt", **_about_call(run), attempt=len(run.attempts_ms))
+
+    def retry_planned(self, run: Run, error: Error, pause_ms: int) -> None:
+        attempt = len(run.attempts_ms)
+        self._log.info("dispatch.retry", **_about_call(run), **_about_error(error), attempt=attempt, pause_ms=pause_ms)
+
+    def breaker_changed(self, run: Run, is_open: bool) -> None:
+        self._log.warning("dispatch.breaker", **_about_call(run), state="open" if is_open else "closed")
+
+    def call_answered(self, run: Run, result: Result) -> None:
+        if error := result.outcome.error:
+            facts = {"attempts": len(result.attempts_ms), "replayed": result.replayed, "cause": result.outcome.cause}
+            self._log.warning("dispatch.failed", **_about_call(run), **_about_error(error), **facts)
+
+    def batch_ended(self, batch: Batch) -> None:
+        counts = {"calls": len(batch.results), "failed": batch.failed}
+        self._log.info(
+            "dispatch.batch", **_about_batch(batch, batch.caller.trace), **counts, duration_ms=batch.elapsed_ms()
+        )
+
+    def batch_sealed(self, batch_id: str, client: str, lost: Sequence[Result]) -> None:
+        digests = [result.key_digest for result in lost if result.key_digest]
+        self._log.warning("dispatch.sealed", batch_id=batch_id, client=client, lost=len(lost), key_digests=digests)
+
+
+def _about_batch(batch: Batch, trace: Mapping[str, str]) -> dict[str, Any]:
+    trace_id = trace["traceparent"][3:35] if trace else None
+    return {"batch_id": batch.id, "client": batch.caller.client.name, "trace_id": trace_id}
+
+
+def _about_call(run: Run) -> dict[str, Any]:
+    plan = run.plan
+    call = {"tool": plan.tool and plan.tool.name, "index": plan.call.index, "key_digest": plan.key_digest}
+    return _about_batch(run.batch, run.trace) | call
+
+
+def _about_error(error: Error) -> dict[str, Any]:
+    """Without its message, which may quote an argument."""
+    return {"kind": error.kind.value, "may_have_run": error.may_have_run, "http_status": error.http_status}
+
+
+def set_up_logging(config: Config) -> None:
+    """Write to standard error, unless the program that embeds the gateway has set structlog up itself."""
+    if not structlog.is_configured():
+        structlog.configure(
+            processors=_processors(config),
+            wrapper_class=structlog.make_filtering_bound_logger(config.log_level),
+            logger_factory=lambda *_: structlog.WriteLogger(sys.stderr),
+        )
+
+
+def adopt_library_logs(config: Config) -> None:
+    """For a process that is all ours: give the warnings of libraries the same form."""
+    handler = logging.StreamHandler()
+    strip = structlog.stdlib.ProcessorFormatter.remove_processors_meta
+    processors = [structlog.stdlib.add_logger_name, strip, *_processors(config)]
+    handler.setFormatter(structlog.stdlib.ProcessorFormatter(processors=processors))
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+
+
+def _processors(config: Config) -> list[Processor]:
+    is_terminal = sys.stderr.isatty()
+    render: Processor = _as_json
+    if config.log_format == "text" or (config.log_format is None and is_terminal):
+        render = structlog.dev.ConsoleRenderer(colors=is_terminal, repr_native_str=True, sort_keys=False)
+    return [structlog.processors.add_log_level, structlog.processors.TimeStamper("iso"), _name_exception, render]
+
+
+def _as_json(_: Any, __: str, line: EventDict) -> str:
+    return to_json(line, ensure_ascii=True, serialize_unknown=True).decode()
+
+
+def _name_exception(_: Any, __: str, line: EventDict) -> EventDict:
+    """An exception's type and frames. Its text is left out, as it may hold arguments."""
+    if raised := line.pop("exc_info", None):
+        kind, _, frames = raised if isinstance(raised, tuple) else sys.exc_info()
+        line["error"] = kind and kind.__name__
+        line["frames"] = [f"{frame.filename}:{frame.lineno}" for frame in traceback.extract_tb(frames)]
+    return line

@@ -1,0 +1,74 @@
+import asyncio
+import contextlib
+import secrets
+
+import pytest
+from hypothesis import settings
+
+from tests.support.backend import Backend
+from tests.support.gateways import GatewayProcess, LocalGateway
+from tests.support.redis_server import RedisServer
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def shared_redis(tmp_path_factory):
+    """For tests that do it no harm. Others start their own."""
+    with RedisServer(tmp_path_factory.mktemp("redis")) as server:
+        yield server
+
+
+@pytest.fixture
+def on_redis(shared_redis):
+    """Settings for a real Redis, under a prefix of the test's own. The test fails if it leaves a key without expiry."""
+    prefix = f"test-{secrets.token_hex(4)}"
+    yield {"redis_url": shared_redis.url, "key_prefix": prefix}
+    assert shared_redis.keys_without_expiry(prefix) == []
+
+
+@pytest.fixture(params=["embedded", "redis"])
+def on_each_store(request):
+    return request.getfixturevalue("on_redis") if request.param == "redis" else {}
+
+
+@pytest.fixture
+async def stack():
+    async with contextlib.AsyncExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+async def backend(stack):
+    return await stack.enter_async_context(Backend())
+
+
+@pytest.fixture
+def start(stack):
+    """`await start(backends=…, **settings)` gives a gateway in the test's own process."""
+
+    async def start(**config):
+        return await stack.enter_async_context(LocalGateway(config))
+
+    return start
+
+
+@pytest.fixture
+def start_process(stack, tmp_path):
+    """`await start_process(*flags, env=…, **settings)` gives a real `callgate serve`, configured in `tmp_path`."""
+
+    async def start_process(*flags, env=None, **config):
+        return await stack.enter_async_context(GatewayProcess(tmp_path, config, *flags, env=env))
+
+    return start_process
+
+
+@pytest.fixture
+def start_two(start_process, on_redis):
+    """Two gateway processes on one real Redis."""
+
+    async def start_two(**config):
+        return await asyncio.gather(*(start_process(**on_redis | config) for _ in range(2)))
+
+    return start_two
