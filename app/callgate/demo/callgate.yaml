@@ -1,0 +1,39 @@
+# The tools of `callgate demo` and `callgate serve --demo`. They live in the worker's memory and reach no network.
+backends:
+  weather:
+    type: python
+    module: callgate.demo.tools
+    read_only: true
+    tools:
+      get_weather:
+      get_tide:                  # a backend that often fails for a moment
+
+  shop:
+    type: python
+    module: callgate.demo.tools
+    tools:
+      charge:
+      send_receipt:
+      refund: {timeout_ms: 300}  # does its work, then answers too late
+      check_stock: {read_only: true}
+      read_ledger: {read_only: true}
+
+  search:
+    type: python
+    module: callgate.demo.tools
+    max_concurrency: 3           # over all batches and workers
+    tools:
+      search:
+        read_only: true
+        max_attempts: 1
+        breaker: {failures: 3, cooldown_ms: 700}
+      set_search_outage: {idempotent: true}
+
+  files:
+    type: python
+    module: callgate.demo.tools
+    resource: "file:{path}"      # calls on one file take turns
+    tools:
+      create_file:
+      append_file: {after: [create_file]}
+      read_file: {read_only: true, after: [append_file]}
