@@ -9,13 +9,17 @@ import typer
 from callgate.config import ConfigError
 
 app = typer.Typer(
-    help="A gateway between LLM agents and their tools.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
 
 ConfigFile = Annotated[Path, typer.Option("--config", "-c", help="The configuration file.")]
+
+
+@app.callback()
+def callgate() -> None:
+    """A gateway between LLM agents and their tools."""
 
 
 @app.command()
