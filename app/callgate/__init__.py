@@ -10,8 +10,34 @@ from callgate.errors import ToolError, TransientError
 
 if TYPE_CHECKING:
     from callgate.api.app import create_app
+    from callgate.client import (
+        AsyncBatch,
+        AsyncClient,
+        Batch,
+        CallError,
+        Client,
+        GatewayError,
+        GatewayUnreachable,
+        RequestRefused,
+        Result,
+        Turn,
+    )
 
-__all__ = ["ToolError", "TransientError", "create_app"]
+__all__ = [
+    "AsyncBatch",
+    "AsyncClient",
+    "Batch",
+    "CallError",
+    "Client",
+    "GatewayError",
+    "GatewayUnreachable",
+    "RequestRefused",
+    "Result",
+    "ToolError",
+    "TransientError",
+    "Turn",
+    "create_app",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from callgate.config.schema import Limits
-from callgate.formats import BadBody, Turn
+from callgate.formats import BadBody, Room, Turn
 from callgate.model import Outcome
 
 QUIRKS = Path(__file__).parent / "quirks"
@@ -58,15 +58,17 @@ class Reading:
     def refusals(self):
         return [call.refusal and call.refusal.kind for call in self.calls]
 
-    def summary(self, *outcomes, each=50_000, together=400_000):
+    def summary(self, *outcomes):
         """Without `outcomes`, each call that ran is answered with its index."""
         outcomes = outcomes or [Outcome(b"%d" % call.index, call.refusal) for call in self.calls]
-        return self.turn.summary(dict(enumerate(outcomes)), each, together)
+        return self.turn.summary(dict(enumerate(outcomes)))
 
 
-def read(format, chunks, content_type="application/x-ndjson", *, early=True, lenient=False, **limits):
+def read(
+    format, chunks, content_type="application/x-ndjson", *, early=True, lenient=False, room=(50_000, 400_000), **limits
+):
     """With `lenient`, a body that becomes unreadable is a turn that broke off."""
-    reading = Reading(turn := Turn(format, content_type, Limits(**limits)))
+    reading = Reading(turn := Turn(format, content_type, Limits(**limits), Room(*room)))
     try:
         for chunk in chunks:
             for draft in turn.feed(chunk):

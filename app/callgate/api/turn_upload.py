@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import AsyncIterator, Collection
 from typing import Any
 
+import structlog
 from starlette.requests import ClientDisconnect
 
 from callgate.api.problems import Problem
@@ -104,7 +105,7 @@ class TurnUpload:
             refusal = batch.stopped.result().error
             self._turn.break_off(refusal.message, refusal.kind)
         elif fault := reading.exception():
-            self._turn.break_off(_cause(fault))
+            self._turn.break_off(*_cause(fault))
         try:
             self._ready += self._early.rest(self._turn.take_rest(refusal))
             self._hand_over()
@@ -114,10 +115,14 @@ class TurnUpload:
     def _summarise(self, results: list[Result]) -> dict[str, Any]:
         summary = self._turn.summary({result.call.index: result.outcome for result in results})
         doubted = (it.call for it in results if it.outcome.error and it.outcome.error.may_have_run)
-        return summary | {"uncertain": [call.id for call in doubted if self._tools[call.name].is_write]}
+        writes = [call.id for call in doubted if not (tool := self._tools.get(call.name)) or tool.is_write]
+        return summary | {"uncertain": writes}
 
 
-def _cause(fault: BaseException) -> str:
+def _cause(fault: BaseException) -> tuple[str, str]:
     if isinstance(fault, ClientDisconnect):
-        return "The upload broke off."
-    return str(fault) if isinstance(fault, BadBody | Problem) else "The gateway failed while reading the turn."
+        return "The upload broke off. Send it again under its Idempotency-Key.", "upload_lost"
+    if isinstance(fault, BadBody | Problem):
+        return str(fault), "broken_stream"
+    structlog.get_logger().error("turn.unreadable", cause=type(fault).__name__)
+    return "The gateway failed while reading the turn.", "internal"

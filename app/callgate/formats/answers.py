@@ -13,6 +13,13 @@ class Image(NamedTuple):
     base64: str
 
 
+class Room(NamedTuple):
+    """How many characters of results a turn's messages may hold."""
+
+    each: int
+    together: int
+
+
 @dataclass
 class Answer:
     text: str
@@ -32,7 +39,7 @@ class Answer:
             answer = cls(outcome.result.decode(), is_json=True)
         notes = []
         for block in json.loads(outcome.content or b"[]"):
-            if block["type"] == "image" and block.get("mimeType") in image_types and "data" in block and not error:
+            if block["type"] == "image" and str(block.get("mimeType")) in image_types and "data" in block and not error:
                 answer.images.append(Image(block["mimeType"], block["data"]))
             elif block["type"] != "text":
                 notes.append(_describe(block))
@@ -48,21 +55,22 @@ class Answer:
         self.text, self.is_json = text, False
 
 
-def shorten(answers: Sequence[Answer], each: int, together: int) -> None:
-    """Cut each text to `each` characters, and then the longest ones, evenly, until all fit in `together`."""
+def shorten(answers: Sequence[Answer], room: Room) -> None:
+    """Cut each text that is too long, and then the longest ones, evenly, until all fit."""
+    left = room.together
     for done, answer in enumerate(sorted(answers, key=lambda it: len(it.text))):
-        room = min(each, together // (len(answers) - done))
-        together -= min(room, len(answer.text))
-        if len(answer.text) > room:
+        share = min(room.each, left // (len(answers) - done))
+        left -= min(share, len(answer.text))
+        if len(answer.text) > share:
             notice = f"\n[cut: the result has {len(answer.text)} characters]"
-            answer.reword(answer.text[: max(0, room - len(notice))] + notice)
+            answer.reword(answer.text[: max(0, share - len(notice))] + notice)
 
 
 def _describe(block: dict[str, Any]) -> str:
     """An MCP content block that cannot be passed on as it is."""
-    resource = block.get("resource", block)
+    resource = block["resource"] if isinstance(block.get("resource"), dict) else block
     if "text" in resource:
         return str(resource["text"])
     if block["type"] == "resource_link":
-        return f"[link: {block['uri']}]"
+        return f"[link: {block.get('uri')}]"
     return f"[{block['type']} left out: {resource.get('mimeType') or 'unknown type'}]"

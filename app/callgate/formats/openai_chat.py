@@ -33,6 +33,7 @@ class OpenAIChat(Reader):
         self._finished = False
         self._finish_misleads = False
         self._done = False
+        self._bills = 0
 
     @staticmethod
     def declare(tools: Sequence[Json]) -> list[Json]:
@@ -64,13 +65,17 @@ class OpenAIChat(Reader):
         self.response_id = self.response_id or identifier(event, "id")
         choice = next((it for it in objects(event, "choices") if member(it, "index", int) == 0), {})
         streamed = not self._has_message and (self._count or self._has_text)
-        if choice.get("message") and not choice.get("delta") and not streamed:
+        delta = member(choice, "delta", dict)
+        if choice.get("message") and not delta and not streamed:
             self._read_message(member(choice, "message", dict))
         else:
-            self._read_delta(member(choice, "delta", dict))
+            self._read_delta(delta)
         reason = member(choice, "finish_reason", str)
         self._stop(reason)
-        self._finished |= bool(reason)
+        # An SDK hides `[DONE]`, so where no reason comes either, the one count of tokens is all that marks the end.
+        self._bills += bool(event.get("usage"))
+        is_the_bill = self._bills == 1 and event.get("usage") and self._count and not delta.get("tool_calls")
+        self._finished |= bool(reason or is_the_bill)
         self._cut |= not self.cut_reasons.isdisjoint({reason, member(choice, "native_finish_reason", str)})
 
     def read_done(self) -> None:

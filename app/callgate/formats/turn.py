@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any, Protocol
 
-from callgate.formats.answers import Answer, shorten
+from callgate.formats.answers import Answer, Room, shorten
 from callgate.formats.catalogue import FORMATS, Format
-from callgate.formats.framing import framing_for
+from callgate.formats.framing import JsonLines, framing_for
 from callgate.formats.reader import Draft
 from callgate.formats.values import BadBody, Json, NotJson, TooLarge, WrongShape, portable
 from callgate.model import Call, Error, Kind, Outcome
@@ -27,7 +27,7 @@ class Bounds(Protocol):
 
 
 class Turn:
-    def __init__(self, format: Format, content_type: str, bounds: Bounds) -> None:
+    def __init__(self, format: Format, content_type: str, bounds: Bounds, room: Room) -> None:
         self.recognised = False
         """Whether the body has shown something of its format."""
         self.error: Json | None = None
@@ -36,6 +36,7 @@ class Turn:
         self._reader = FORMATS[format](bounds.max_calls)
         self._framing = framing_for(content_type)
         self._bounds = bounds
+        self._room = room
         self._size = 0
         self._events = 0
         self._changed: list[Draft] = []
@@ -51,7 +52,12 @@ class Turn:
 
     def end(self) -> None:
         """The body is complete. Raises `BadBody`."""
-        list(self._read(self._framing.end()))
+        try:
+            list(self._read(self._framing.end()))
+        except NotJson:
+            if not (self.recognised and isinstance(self._framing, JsonLines)):
+                raise
+            self.break_off("The stream ended in the middle of an event.")
         if self.error and not self.recognised and not self._framing.is_stream:
             raise WrongShape(f"The body is no {self._format} response but an error. {self.error['message']}")
         if not self.recognised and not self.error:
@@ -74,7 +80,7 @@ class Turn:
             refusal = Error(Kind.CANCELLED, f"The model's turn {cause}, so this call was not run.")
         return [reader.take(draft, refusal) for draft in reader.placed if not draft.call]
 
-    def summary(self, outcomes: Mapping[int, Outcome], max_result_chars: int, max_turn_chars: int) -> Json:
+    def summary(self, outcomes: Mapping[int, Outcome]) -> Json:
         """The fields that a turn adds to `done`. `outcomes` is by index; a call without one is pending."""
         reader, error = self._reader, self.error
         calls = [draft.taken for draft in reader.placed]
@@ -82,7 +88,7 @@ class Turn:
         for call in (draft.taken for draft in self._changed):
             answers[call.index].reword(_CHANGED + answers[call.index].text)
             error = error or {"kind": "call_changed", "message": f"Call `{call.id}` changed after it had started."}
-        shorten(list(answers.values()), max_result_chars, max_turn_chars)
+        shorten(list(answers.values()), self._room)
         pending = [call for call in calls if call.index not in answers]
         answers |= {call.index: Answer(_STAND_IN, is_error=True) for call in pending}
         fields = {

@@ -1,0 +1,79 @@
+"""What the two clients share: their settings, and the exchange behind each method."""
+
+import copy
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Generic, Self, TypedDict, TypeVar
+
+import httpx
+
+from callgate.client.batch import BatchExchange
+from callgate.client.exchange import Exchange, Gateway
+from callgate.client.local import Local
+from callgate.client.turn import TurnExchange
+from callgate.client.upload import Upload
+
+if TYPE_CHECKING:
+    from callgate.formats import Format
+
+Http = TypeVar("Http", httpx.Client, httpx.AsyncClient)
+
+_DEFAULT_URL = "http://127.0.0.1:8080"
+_TIMEOUT = httpx.Timeout(25, connect=5)  # a live gateway says something every 10 s
+_LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=20, keepalive_expiry=4)
+
+
+class BatchOptions(TypedDict, total=False):
+    idempotency_key: str | None
+    max_concurrency: int | None
+    budget: int | None
+    deadline_ms: int | None
+    progress: bool
+    resumable: bool
+
+
+class TurnOptions(BatchOptions, total=False):
+    max_result_chars: int
+    max_turn_chars: int
+
+
+class BaseClient(Generic[Http]):
+    _http_type: type[Http]
+
+    def __init__(
+        self, url: str | None = None, api_key: str | None = None, *, patience_s: float = 30, http: Http | None = None
+    ) -> None:
+        """The defaults are CALLGATE_URL and CALLGATE_API_KEY. Faults in a row are retried for `patience_s`."""
+        address = httpx.URL(url or os.environ.get("CALLGATE_URL") or _DEFAULT_URL)
+        if address.scheme not in ("http", "https") or not address.host:
+            raise ValueError(f"the gateway's URL must look like {_DEFAULT_URL}")
+        api_key = (api_key or os.environ.get("CALLGATE_API_KEY", "")).strip()
+        self._gateway = Gateway(address, {"Authorization": f"Bearer {api_key}"} if api_key else {}, patience_s)
+        self._http: Http = http or self._http_type(timeout=_TIMEOUT, limits=_LIMITS)
+        self._context: dict[str, str] = {}
+
+    def with_context(self, **context: str) -> Self:
+        """A client that acts for someone, such as `user="u7"`. It shares this one's connections."""
+        client = copy.copy(self)
+        client._context = self._context | context
+        return client
+
+    def _tools(self, format: "Format | None") -> Exchange:
+        return Exchange(self._gateway, "GET", "/v1/tools", {"format": format} if format else None)
+
+    def _batch(self, calls: Iterable[Mapping[str, Any]], options: BatchOptions) -> BatchExchange:
+        key = options.pop("idempotency_key", None)
+        return BatchExchange(self._gateway, self._context, calls, key, dict(options))
+
+    def _call(self, name: str, arguments: Any, idempotency_key: str | None, timeout_ms: int | None) -> BatchExchange:
+        call = {"name": name, "arguments": arguments, "idempotency_key": idempotency_key, "timeout_ms": timeout_ms}
+        return self._batch([call], {})
+
+    def _turn(
+        self, format: "Format", upload: Upload, content: Callable[[], Any], local: Local, options: TurnOptions
+    ) -> TurnExchange:
+        if isinstance(local, str):
+            raise TypeError(f"`local` takes several names: write [{local!r}]")
+        key = options.pop("idempotency_key", None)
+        query = {**options, "local": list(local)}
+        return TurnExchange(self._gateway, self._context, format, upload, content, key, query)

@@ -1,0 +1,127 @@
+"""The client for asyncio."""
+
+import asyncio
+import inspect
+from collections.abc import AsyncIterator, Generator, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Self, Unpack
+
+import httpx
+
+from callgate.client.base import BaseClient, BatchOptions, TurnOptions
+from callgate.client.batch import BatchExchange
+from callgate.client.exchange import Exchange
+from callgate.client.local import Local, answering_failure, local_calls
+from callgate.client.results import Result
+from callgate.client.turn import Turn
+from callgate.client.upload import OnEvent, Upload
+
+if TYPE_CHECKING:
+    from callgate.formats import Format
+
+
+class AsyncClient(BaseClient[httpx.AsyncClient]):
+    """As `Client`, awaited. `on_event` and `local` functions may be coroutine functions."""
+
+    _http_type = httpx.AsyncClient
+
+    async def tools(self, format: "Format | None" = None) -> list[Any]:
+        await _finish(self._http, exchange := self._tools(format))
+        return list(exchange.document("tools"))
+
+    async def call(
+        self, name: str, arguments: Any = None, *, idempotency_key: str | None = None, timeout_ms: int | None = None
+    ) -> Result:
+        await _finish(self._http, exchange := self._call(name, arguments, idempotency_key, timeout_ms))
+        return exchange.results[0]
+
+    def batch(self, calls: Iterable[Mapping[str, Any]], **options: Unpack[BatchOptions]) -> "AsyncBatch":
+        """The calls start when the batch is first awaited, iterated or waited for."""
+        return AsyncBatch(self._http, self._batch(calls, options))
+
+    async def turn(
+        self,
+        format: "Format",
+        response: Any,
+        *,
+        on_event: OnEvent | None = None,
+        local: Local = (),
+        **options: Unpack[TurnOptions],
+    ) -> Turn:
+        upload = Upload(format, response, on_event)
+        await _finish(self._http, exchange := self._turn(format, upload, upload.concurrent(), local, options))
+        turn = exchange.turn()
+        for id, run in local_calls(turn, local):
+            with answering_failure(turn, id):
+                value = await asyncio.to_thread(run)  # a plain function may block; a coroutine function only returns
+                turn.answer(id, await value if inspect.isawaitable(value) else value)
+        return turn
+
+    async def aclose(self) -> None:
+        await self._http.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+
+class AsyncBatch:
+    def __init__(self, http: httpx.AsyncClient, exchange: BatchExchange) -> None:
+        self._http = http
+        self._exchange = exchange
+        self._steps = _carry(http, exchange)
+        self._step: asyncio.Future[bool] | None = None
+
+    @property
+    def id(self) -> str:
+        return self._exchange.batch_id
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self._accepted().__await__()
+
+    async def __aiter__(self) -> AsyncIterator[Result]:
+        while self._exchange.fresh or await self._advance():
+            if self._exchange.fresh:
+                yield self._exchange.fresh.popleft()
+
+    async def wait(self) -> list[Result]:
+        while await self._advance():
+            pass
+        return self._exchange.results
+
+    async def cancel(self) -> None:
+        await self._accepted()
+        await _finish(self._http, self._exchange.cancellation())
+        self._exchange.is_cancelled = True
+
+    async def _accepted(self) -> Self:
+        if not self.id:
+            await self._advance()
+        return self
+
+    async def _advance(self) -> bool:
+        """Tasks share a step, and one that times out on it leaves the stream open for the next."""
+        if self._step is None or self._step.done():
+            self._step = asyncio.ensure_future(anext(self._steps, False))
+        return self._exchange.goes_on(await asyncio.shield(self._step))
+
+
+async def _carry(http: httpx.AsyncClient, exchange: Exchange) -> AsyncIterator[bool]:
+    while not exchange.is_over:
+        await asyncio.sleep(exchange.pause_s)
+        try:
+            async with http.stream(**exchange.request()) as response:
+                exchange.begin(response)
+                async for chunk in response.aiter_bytes():
+                    if exchange.feed(chunk):
+                        yield True
+        except httpx.TransportError as error:
+            exchange.end(error)
+        else:
+            exchange.end()
+
+
+async def _finish(http: httpx.AsyncClient, exchange: Exchange) -> None:
+    async for _ in _carry(http, exchange):
+        pass

@@ -1,0 +1,95 @@
+"""One request, and the further tries that it takes to get its answer. A client only carries the bytes."""
+
+import json
+import random
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import httpx
+
+from callgate.client.errors import GatewayUnreachable, RequestRefused
+from callgate.client.results import Json
+
+_TRY_AGAIN = {502, 503, 504}
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.05, 2.0
+_PATIENCE_WITH_NOBODY_S = 2.0  # a gateway that has never answered is more likely a wrong address than a restart
+
+
+@dataclass
+class Gateway:
+    """How to reach it. Clients made by `with_context` share this."""
+
+    url: httpx.URL
+    headers: dict[str, str] = field(repr=False)
+    patience_s: float
+    has_answered: bool = False
+
+
+class Exchange:
+    def __init__(self, gateway: Gateway, method: str, path: str, query: Json | None = None) -> None:
+        self.pause_s = 0.0
+        """To wait before the next request."""
+        self.is_over = False
+        self.idempotency_key: str | None = None
+        self._gateway = gateway
+        self._target = method, path, query
+        self._response = httpx.Response(500)
+        self._body: list[bytes] = []
+        self._setbacks = 0
+        self._since = 0.0
+
+    def request(self) -> Json:
+        """The arguments of `httpx.Client.stream`."""
+        return self._request(*self._target)
+
+    def begin(self, response: httpx.Response) -> None:
+        self._response, self._body, self._gateway.has_answered = response, [], True
+
+    def feed(self, chunk: bytes) -> bool:
+        """Whether the caller may have news."""
+        self._body.append(chunk)
+        return False
+
+    def end(self, error: httpx.TransportError | None = None) -> None:
+        """The response has ended, or failed. Raises `GatewayError` unless there is an answer or a next try."""
+        if error:
+            self._try_again(f"{type(error).__name__}: {error}")
+        elif self._response.status_code in _TRY_AGAIN:
+            asked = self._response.headers.get("retry-after", "")
+            self._try_again(str(self._refusal()), int(asked) if asked.isdecimal() else 0)
+        elif self._response.is_success:
+            self.is_over = True
+        else:
+            raise self._refusal()
+
+    def document(self, member: str) -> Any:
+        try:
+            return json.loads(b"".join(self._body))[member]
+        except (ValueError, LookupError, TypeError):
+            raise self._unreachable(f"its answer ({self._response.status_code}) is not a gateway's") from None
+
+    def _request(self, method: str, path: str, query: Json | None = None, headers: Json | None = None) -> Json:
+        url = self._gateway.url.copy_with(path=self._gateway.url.path.rstrip("/") + path)
+        return {"method": method, "url": url, "params": query, "headers": self._gateway.headers | (headers or {})}
+
+    def _refusal(self) -> RequestRefused:
+        try:
+            detail = str(self.document("detail"))
+        except GatewayUnreachable:
+            detail = self._response.reason_phrase
+        return RequestRefused(self._response.status_code, detail)
+
+    def _try_again(self, cause: str, at_least_s: float = 0) -> None:
+        gateway, now = self._gateway, time.monotonic()
+        self._since = self._since if self._setbacks else now
+        pause_s = max(at_least_s, min(_LONGEST_PAUSE_S, _FIRST_PAUSE_S * 2 ** min(self._setbacks, 10)))
+        patience_s = gateway.patience_s if gateway.has_answered else min(gateway.patience_s, _PATIENCE_WITH_NOBODY_S)
+        if now + pause_s > self._since + patience_s:
+            raise self._unreachable(cause)
+        self._setbacks += 1
+        self.pause_s = pause_s * random.uniform(1, 1.25)
+
+    def _unreachable(self, cause: str) -> GatewayUnreachable:
+        address = self._gateway.url.copy_with(userinfo=b"")
+        return GatewayUnreachable(f"The gateway at {address} cannot be used: {cause}", self.idempotency_key)

@@ -1,0 +1,66 @@
+"""The answer to one call."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class _Record:
+    @classmethod
+    def of(cls, document: Mapping[str, Any]) -> Self:
+        """A newer gateway may send more fields."""
+        return cls(**{it.name: document[it.name] for it in fields(cls) if it.name in document})
+
+    def __getitem__(self, name: str) -> Any:
+        """So that code written for the JSON form reads this too."""
+        return vars(self)[name]
+
+
+@dataclass(frozen=True)
+class CallError(_Record):
+    kind: str
+    message: str
+    may_have_run: bool = False
+    attempts: int = 0
+    jsonrpc_code: int = -32603
+    http_status: int | None = None
+    retry_after_ms: int | None = None
+
+
+@dataclass(frozen=True)
+class Result(_Record):
+    id: str
+    index: int
+    name: str
+    result: Any = None
+    error: CallError | None = None
+    content: list[Json] | None = None
+    """An MCP tool's content blocks."""
+    replayed: bool = False
+    attempts: int = 0
+    key_digest: str | None = None
+    started_ms: float = 0.0
+    duration_ms: float = 0.0
+
+    @classmethod
+    def of(cls, document: Mapping[str, Any]) -> Self:
+        error = document.get("error")
+        return super().of({**document, "error": CallError.of(error) if error else None})
+
+    @property
+    def ok(self) -> bool:
+        return self.error is None
+
+    @property
+    def text(self) -> str:
+        """The result or the error, for a model to read."""
+        if error := self.error:
+            doubt = ", and the call may have taken effect" if error.may_have_run else ""
+            return f"Error ({error.kind}{doubt}): {error.message}"
+        if isinstance(self.result, str):
+            return self.result
+        return json.dumps(self.result, ensure_ascii=False, separators=(",", ":"))
