@@ -22,6 +22,11 @@ def callgate() -> None:
     """A gateway between LLM agents and their tools."""
 
 
+@app.callback()
+def callgate() -> None:
+    """A gateway between LLM agents and their tools."""
+
+
 @app.command()
 def serve(
     config: ConfigFile = Path("callgate.yaml"),
