@@ -82,6 +82,7 @@ class LocalGateway(Gateway):
             self._server.lifespan = config.lifespan_class(config)
             await self._server.startup([listener])
             self._stack = stack.pop_all()
+        self.requests = self._server.server_state.tasks
         self._connect(f"http://127.0.0.1:{listener.getsockname()[1]}")
         return self
 
@@ -92,7 +93,7 @@ class LocalGateway(Gateway):
         self._server.servers[0].close()
         for connection in list(self._server.server_state.connections):
             connection.transport.abort()
-        await asyncio.gather(*self._server.server_state.tasks, return_exceptions=True)
+        await asyncio.gather(*self.requests, return_exceptions=True)
         await self._stack.aclose()
 
 
