@@ -31,7 +31,7 @@ def caller_of(request: Request) -> Caller:
         headers[name] = value
     key = headers.get(b"idempotency-key")
     context = _context(headers[b"callgate-context"]) if b"callgate-context" in headers else {}
-    return Caller(client_of(request), context, key.decode("latin-1") if key else None, _trace(headers))
+    return Caller(client_of(request), context, key.decode("latin-1") if key else None, trace_of(headers))
 
 
 def read_query(request: Request, model: type[Model]) -> Model:
@@ -100,7 +100,7 @@ def _context(header: bytes) -> dict[str, str]:
     return context
 
 
-def _trace(headers: dict[bytes, bytes]) -> dict[str, str]:
+def trace_of(headers: dict[bytes, bytes]) -> dict[str, str]:
     """A malformed trace context is dropped, as its standard asks."""
     if not _TRACEPARENT.fullmatch(headers.get(b"traceparent", b"")):
         return {}

@@ -1,0 +1,98 @@
+"""POST /mcp. No request depends on an earlier one, so any worker serves any client, modern or legacy."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from dataclasses import replace
+
+from fastapi import APIRouter, Request, Response
+
+from callgate.api.gateway import gateway_of
+from callgate.api.guard import client_of
+from callgate.api.mcp import messages, mirrors, tools
+from callgate.api.mcp.messages import LEGACY, MODERN, SERVER, Code, Fault, Message
+from callgate.api.requests import caller_of, read_body, trace_of
+from callgate.api.streaming import EventStream
+from callgate.dispatch import Batch, Options
+from callgate.model import Caller, Event
+from callgate.registry import Tool
+from callgate.tasks import spawn
+
+STREAM_AFTER_S: float = 5
+"""A slower answer comes as a stream, whose comments keep proxies from closing it."""
+_CAPABILITIES = {"capabilities": {"tools": {"listChanged": False}}}
+_UNCACHED = {"ttlMs": 0, "cacheScope": "private"}
+
+router = APIRouter()
+
+
+@router.post("/mcp", include_in_schema=False)
+async def serve_mcp(request: Request) -> Response:
+    document = None
+    try:
+        document = messages.parse(await read_body(request))
+        message = messages.read(document, request.headers.get("mcp-protocol-version"))
+        if message.id is None:
+            return Response(status_code=202)
+        if message.is_modern:
+            message.check_envelope()
+            mirrors.check_routing(request.headers, message)
+            message.check_version()
+        return await _call(request, message) if message.method == "tools/call" else _json(_ask(request, message))
+    except Fault as fault:
+        return _json(fault.encode(messages.id_of(document)), fault.status)
+
+
+def _ask(request: Request, message: Message) -> bytes:
+    match message.method, message.is_modern:
+        case "tools/list", is_modern:
+            visible = gateway_of(request).registry.visible_to(client_of(request))
+            listed = [tools.describe(visible[name], message) for name in sorted(visible)]
+            return message.answer({"tools": listed, **(_UNCACHED if is_modern else {})})
+        case "server/discover", True:
+            return message.answer({"supportedVersions": [MODERN], **_CAPABILITIES, **_UNCACHED})
+        case "initialize", False:
+            wanted = message.params.get("protocolVersion")
+            agreed = wanted if wanted in LEGACY else LEGACY[0]
+            return message.answer({"protocolVersion": agreed, "serverInfo": SERVER, **_CAPABILITIES})
+        case "ping", False:
+            return message.answer({})
+    text = f"method: {message.method[:100]!r} is not served here, only tools are"
+    raise Fault(Code.METHOD_NOT_FOUND, text, 404 if message.is_modern else 200)
+
+
+async def _call(request: Request, message: Message) -> Response:
+    """A batch of one. It belongs to the dispatcher, and so runs on and is recorded if the client leaves."""
+    gateway, caller, call = gateway_of(request), _caller(request, message), tools.call_of(message)
+    tool = gateway.registry.visible_to(caller.client).get(call.name)
+    if tool and message.is_modern:
+        mirrors.check_arguments(request.headers, tool.input_schema, call.arguments)
+    batch = gateway.dispatcher.open(caller, Options(), [call])
+    batch.close()
+    answering = spawn(_answer(message, tool, batch))
+    takes_stream = "text/event-stream" in request.headers.get("accept", "")
+    await asyncio.wait([answering], timeout=STREAM_AFTER_S if takes_stream else None)
+    if not answering.done():
+        return EventStream(batch.id, _as_stream(answering), is_over=answering.done)
+    return Response(answering.result(), headers={"Callgate-Batch-Id": batch.id}, media_type="application/json")
+
+
+def _caller(request: Request, message: Message) -> Caller:
+    """Without any Idempotency-Key: a host sends the same headers with every call, and uses its ids again."""
+    caller = caller_of(request)
+    in_meta = trace_of({key.encode(): text.encode() for key, text in message.meta.items() if isinstance(text, str)})
+    return replace(caller, request_key=None, trace=in_meta or caller.trace)
+
+
+async def _answer(message: Message, tool: Tool | None, batch: Batch) -> bytes:
+    async for _ in batch.events():  # they come once the outcome is recorded, so its key can be sent again at once
+        pass
+    return tools.answer(message, tool, batch.results[0])
+
+
+async def _as_stream(answering: asyncio.Task[bytes]) -> AsyncIterator[list[Event]]:
+    yield []
+    yield [Event("message", await answering)]
+
+
+def _json(body: bytes, status: int = 200) -> Response:
+    return Response(body, status, media_type="application/json")

@@ -1,0 +1,70 @@
+"""Tools, calls and results in MCP's words. No I/O."""
+
+from typing import Any
+
+from callgate import jsonio
+from callgate.api.mcp.messages import Code, Fault, Message
+from callgate.backends.mcp import KEY_META
+from callgate.formats.answers import Answer
+from callgate.model import Call, Kind, Result
+from callgate.registry import Tool
+
+_CALL_META = "callgate/call"
+
+
+def describe(tool: Tool, message: Message) -> dict[str, Any]:
+    described = {
+        "name": tool.name,
+        "description": tool.description,
+        "inputSchema": _listable(tool.input_schema),
+        "annotations": {"readOnlyHint": tool.policy.read_only, "idempotentHint": tool.policy.idempotent},
+    }
+    if (output := tool.output_schema) and (message.is_modern or output.get("type") == "object"):
+        described["outputSchema"] = output if message.is_modern else _listable(output)
+    return described
+
+
+def call_of(message: Message) -> Call:
+    name, key = message.params.get("name"), message.meta.get(KEY_META)
+    if not isinstance(name, str):
+        raise Fault(Code.INVALID_PARAMS, "params.name: must be the name of a tool", 200)
+    if not (key is None or (key and isinstance(key, str))):
+        raise Fault(Code.INVALID_PARAMS, f"params._meta: {KEY_META} must be a string that is not empty", 200)
+    return Call(str(message.id), 0, name, message.params.get("arguments"), key)
+
+
+def answer(message: Message, tool: Tool | None, result: Result) -> bytes:
+    """Any failure is a result for the model to read. Only a tool that does not exist is an error of the protocol."""
+    outcome, account = result.outcome, _account(result)
+    if outcome.error and outcome.error.kind is Kind.NOT_FOUND:
+        return Fault(Code.INVALID_PARAMS, outcome.error.message, data=account["error"]).encode(message.id)
+    written = {"content": outcome.content or jsonio.dumps([{"type": "text", "text": Answer.of(outcome, ()).text}])}
+    if not outcome.error and _is_structured(outcome.result, tool, message):
+        written["structuredContent"] = outcome.result
+    return message.answer({"isError": bool(outcome.error), "_meta": {_CALL_META: account}}, **written)
+
+
+def _account(result: Result) -> dict[str, Any]:
+    attempts = len(result.attempts_ms)
+    account: dict[str, Any] = {"attempts": attempts, "replayed": result.replayed}
+    if result.key_digest:
+        account["key_digest"] = result.key_digest
+    if error := result.outcome.error:
+        account["error"] = error.fields() | {"attempts": attempts}
+    return account
+
+
+def _is_structured(value: bytes, tool: Tool | None, message: Message) -> bool:
+    """A legacy client takes only an object. A string is text, unless the tool has promised it as structure."""
+    first = value.lstrip()[:1]
+    return first == b"{" or (message.is_modern and (first != b'"' or bool(tool and tool.output_schema)))
+
+
+def _listable(schema: dict[str, Any]) -> dict[str, Any]:
+    """The same schema in the spelling that MCP's types allow. A client refuses the whole list for one that is not."""
+    schema = schema | {"type": "object"}
+    if properties := schema.get("properties"):
+        schema["properties"] = {
+            name: {} if it is True else {"not": {}} if it is False else it for name, it in properties.items()
+        }
+    return schema
