@@ -1,0 +1,44 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint bench chaos conformance pins
+
+demo: .venv/installed
+	@$(BIN)/callgate demo
+
+test: lint
+	$(BIN)/pytest -n auto --maxprocesses 4
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/installed-dev
+	$(BIN)/python -m tests.bench $(ARGS)
+
+chaos: .venv/installed-dev
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+conformance: .venv/installed-dev
+	$(BIN)/python -m tests.conformance
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml deploy/requirements.txt | $(BIN)/python
+	@echo "Installing Callgate into .venv"
+	@$(BIN)/pip install --quiet --disable-pip-version-check -c deploy/requirements.txt -e .
+	@touch $@
+
+.venv/installed-dev: pyproject.toml tests/requirements.txt | $(BIN)/python
+	@echo "Installing Callgate and its test tools into .venv"
+	@$(BIN)/pip install --quiet --disable-pip-version-check -c tests/requirements.txt -e '.[dev]'
+	@touch $@ .venv/installed
+
+# Needs uv. Add ARGS=--upgrade for newer versions.
+PIN := uv pip compile pyproject.toml --quiet --universal --python-version 3.11 --no-annotate --custom-compile-command "make pins"
+pins:
+	$(PIN) $(ARGS) -o deploy/requirements.txt
+	$(PIN) $(ARGS) --extra dev -c deploy/requirements.txt -o tests/requirements.txt
