@@ -8,6 +8,9 @@ from typing import Any
 
 from callgate import jsonio
 
+DEFAULT_CONCURRENCY = 8
+"""Attempts of one batch that run at once, unless it says otherwise."""
+
 
 class Kind(StrEnum):
     NOT_FOUND = "not_found"

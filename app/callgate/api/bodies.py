@@ -7,9 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from callgate.api.problems import Problem
 from callgate.config.schema import Limits
 from callgate.dispatch import Options
-from callgate.model import Call
-
-_DEFAULT_CONCURRENCY = 8
+from callgate.model import DEFAULT_CONCURRENCY, Call
 
 _Id = Annotated[str, Field(max_length=4096)]
 _Millis = Annotated[int, Field(ge=1, le=10**10)]
@@ -33,7 +31,7 @@ class RunOptions(_Closed):
 
     def options(self, limits: Limits, *, listed: bool = False) -> Options:
         cap = limits.max_batch_concurrency
-        concurrency = self.max_concurrency or min(_DEFAULT_CONCURRENCY, cap)
+        concurrency = self.max_concurrency or min(DEFAULT_CONCURRENCY, cap)
         if concurrency > cap:
             raise Problem(422, f"max_concurrency: is over the limit of {cap} (max_batch_concurrency)")
         return Options(concurrency, self.budget, self.deadline_ms, self.progress, self.resumable, listed)

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from callgate.config import ConfigError
+from callgate.terminal.text import printable
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -15,11 +16,6 @@ app = typer.Typer(
 )
 
 ConfigFile = Annotated[Path, typer.Option("--config", "-c", help="The configuration file.")]
-
-
-@app.callback()
-def callgate() -> None:
-    """A gateway between LLM agents and their tools."""
 
 
 @app.callback()
@@ -43,8 +39,27 @@ def serve(
     raise typer.Exit(serve(CONFIG if demo else config, host, port, workers, no_auth=no_auth))
 
 
+@app.command()
+def check(
+    config: ConfigFile = Path("callgate.yaml"),
+    as_json: Annotated[bool, typer.Option("--json", help="Write the report as JSON.")] = False,
+    offline: Annotated[bool, typer.Option("--offline", help="Need no secret, and reach no backend.")] = False,
+) -> None:
+    """Validate a configuration, list its tools and audit them."""
+    from callgate.cli.check import check
+    from callgate.cli.check_view import show
+
+    report = check(config, offline=offline)
+    if as_json:
+        print(report.as_json())
+        raise typer.Exit(1 if report.faults else 0)
+    show(report)
+    if report.faults:
+        raise ConfigError(report.faults)
+
+
 def main() -> None:
     try:
         app(prog_name="callgate")
     except ConfigError as error:
-        sys.exit(str(error))
+        sys.exit("\n".join(map(printable, error.faults)))

@@ -2,11 +2,11 @@
 
 import re
 from typing import Annotated, Any, Literal, Self
-from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from callgate.config.policy import Count, LimitedPolicy, Names
+from callgate.config.addresses import http_url
+from callgate.config.policy import Count, LimitedPolicy, Names, Text
 
 TOOL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
 HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
@@ -16,13 +16,6 @@ def _tool_name(name: str) -> str:
     if not TOOL_NAME.fullmatch(name):
         raise ValueError("is not a tool name. Use up to 64 of A-Z, a-z, 0-9, _ and -, starting with a letter or _")
     return name
-
-
-def _url(url: str) -> str:
-    parts = urlsplit(url)
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-        raise ValueError("is not a URL. Write it with http:// or https:// and a host")
-    return url
 
 
 def _header_name(name: str) -> str:
@@ -37,13 +30,8 @@ def _header_value(value: str) -> str:
     return value
 
 
-def _scalar_as_text(value: Any) -> Any:
-    return str(value).lower() if isinstance(value, bool) else value
-
-
 ToolName = Annotated[str, AfterValidator(_tool_name)]
-Url = Annotated[str, AfterValidator(_url)]
-Text = Annotated[str, BeforeValidator(_scalar_as_text)]
+Url = Annotated[str, AfterValidator(http_url)]
 Headers = dict[Annotated[str, AfterValidator(_header_name)], Annotated[Text, AfterValidator(_header_value)]]
 Method = Annotated[
     Literal["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE"], BeforeValidator(lambda method: str(method).upper())
@@ -110,7 +98,7 @@ class McpConfig(ImportedConfig):
 
 class OpenApiConfig(ImportedConfig):
     type: Literal["openapi"]
-    spec: Annotated[str, AfterValidator(lambda spec: _url(spec) if "://" in spec else spec)]
+    spec: Annotated[str, AfterValidator(lambda spec: http_url(spec) if "://" in spec else spec)]
     base_url: Url | None = None
     query: dict[str, Text] = {}
 

@@ -27,6 +27,8 @@ class Source:
     """The parsed file, which knows its line numbers."""
     variables: frozenset[str] = frozenset()
     """The values that came from the environment."""
+    unset: frozenset[str] = frozenset()
+    """The names of the variables that got a stand-in, in an offline check."""
 
     @property
     def folder(self) -> Path:

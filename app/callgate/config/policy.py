@@ -4,13 +4,29 @@ import re
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
+
+from callgate.config.template import Template
 
 _YEAR_S = 366 * 86_400
+MAX_MILLIS = _YEAR_S * 1000
 
-Count = Annotated[int, Field(gt=0, le=10**12)]
-Millis = Annotated[int, Field(gt=0, le=_YEAR_S * 1000)]
-Seconds = Annotated[float, Field(gt=0, le=10 * _YEAR_S)]
+
+def _no_switch(value: Any) -> Any:
+    if isinstance(value, bool):  # else `true` would be read as 1
+        raise ValueError("must be a number, not true or false. Write one, or remove the key")
+    return value
+
+
+def _switch_as_text(value: Any) -> Any:
+    return str(value).lower() if isinstance(value, bool) else value
+
+
+Number = BeforeValidator(_no_switch)
+Count = Annotated[int, Field(gt=0, le=10**12), Number]
+Millis = Annotated[int, Field(gt=0, le=MAX_MILLIS), Number]
+Seconds = Annotated[float, Field(gt=0, le=10 * _YEAR_S), Number]
+Text = Annotated[str, BeforeValidator(_switch_as_text)]
 
 
 class Section(BaseModel):
@@ -46,7 +62,7 @@ def _rate(value: Any) -> Rate:
 
 class BreakerPolicy(Section):
     failures: Count = 5
-    failure_ratio: Annotated[float, Field(ge=0, le=1)] = 0.5
+    failure_ratio: Annotated[float, Field(ge=0, le=1), Number] = 0.5
     window_ms: Millis = 30_000
     cooldown_ms: Millis = 15_000
 
@@ -56,18 +72,24 @@ def _breaker(value: Any) -> Any:
     return None if switch == "false" else {} if switch == "true" or value is None else value
 
 
+def _bound(text: str) -> str:
+    if Template(text).arguments:
+        raise ValueError('has a field that the context does not fill. Write it as "{context.NAME}"')
+    return text
+
+
 class Policy(Section):
     timeout_ms: Millis = 30_000
-    max_attempts: Annotated[int, Field(gt=0, le=100)] = 3
+    max_attempts: Annotated[int, Field(gt=0, le=100), Number] = 3
     read_only: bool = False
     idempotent: bool = False
     backend_dedupes: bool = False
     not_run_statuses: frozenset[Annotated[int, Field(ge=400, le=599)]] = frozenset({400, 401, 403, 404, 422, 429})
     idempotency_ttl_s: Seconds = 86_400
     key_from: Names = []
-    bind: dict[str, str] = {}
+    bind: dict[str, Annotated[Text, AfterValidator(_bound)]] = {}
     breaker: Annotated[BreakerPolicy | None, BeforeValidator(_breaker)] = BreakerPolicy()
-    max_wait_ms: Annotated[int, Field(ge=0, le=_YEAR_S * 1000)] = 30_000
+    max_wait_ms: Annotated[int, Field(ge=0, le=MAX_MILLIS), Number] = 30_000
     parallel_safe: bool = True
     after: Names = []
     resource: str | None = None
@@ -83,6 +105,11 @@ class LimitedPolicy(Policy):
 
     max_concurrency: Count | None = None
     rate_limit: Annotated[Rate, PlainValidator(_rate)] | None = None
+
+    @property
+    def limits(self) -> list[str]:
+        """Each one, in words."""
+        return [str(it) for it in (self.max_concurrency and f"{self.max_concurrency} at once", self.rate_limit) if it]
 
 
 def resolve(*layers: dict[str, Any], origin: Literal["declared", "imported"]) -> Policy:

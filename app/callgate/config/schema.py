@@ -2,13 +2,13 @@
 
 import re
 from typing import Annotated, Any, Literal, Self
-from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, field_validator, model_validator
 
+from callgate.config import addresses
 from callgate.config.backends import BackendConfig
 from callgate.config.faults import Source
-from callgate.config.policy import Count, LimitedPolicy, Millis, Names, Policy, Seconds, Section
+from callgate.config.policy import Count, LimitedPolicy, Millis, Names, Number, Policy, Seconds, Section
 
 _MIB = 1024 * 1024
 
@@ -25,16 +25,9 @@ class Limits(Section):
     upload_idle_ms: Millis = 300_000
 
 
-def _address(node: Any) -> Any:
-    if not isinstance(node, str):
-        return node
-    parts = urlsplit(f"//{node}")
-    return parts.hostname, parts.port or 26379
-
-
 class SentinelConfig(Section):
     service: str
-    nodes: Annotated[list[Annotated[tuple[str, int], BeforeValidator(_address)]], Field(min_length=1)]
+    nodes: Annotated[list[Annotated[tuple[str, int], BeforeValidator(addresses.sentinel_node)]], Field(min_length=1)]
     password: str | None = None
     """The sentinels' own. The primary's password, database and TLS come from `redis_url`."""
 
@@ -51,11 +44,12 @@ class ClientConfig(Section):
             raise ValueError("holds a key that is empty, or starts or ends with white space. Check its variable")
         return keys
 
-
-def _redis_url(url: str | None) -> str | None:
-    if url and (urlsplit(url).scheme not in ("redis", "rediss", "unix") or urlsplit(url).port == 0):
-        raise ValueError("is not a Redis URL. Write it as redis://host:6379/0, or rediss:// for TLS")
-    return url or None
+    @field_validator("tools")
+    @classmethod
+    def _not_blank(cls, tools: list[str] | None) -> list[str]:
+        if tools is None:  # commenting out the last pattern must not open every tool
+            raise ValueError("is blank. List patterns, write [] for no tool, or remove the key to allow all")
+        return tools
 
 
 def _key_part(name: str) -> str:
@@ -69,13 +63,13 @@ _lower = BeforeValidator(lambda text: text.lower() if isinstance(text, str) else
 
 
 class Config(Section):
-    redis_url: Annotated[str | None, AfterValidator(_redis_url)] = None
+    redis_url: Annotated[str | None, AfterValidator(addresses.redis_url)] = None
     redis_cluster: bool = False
     redis_sentinel: SentinelConfig | None = None
     key_prefix: KeyPart = "callgate"
     lease_ms: Annotated[Millis, Field(ge=100)] = 10_000
     batch_ttl_s: Seconds = 300
-    drain_s: Annotated[float, Field(ge=0, le=86_400)] = 35
+    drain_s: Annotated[float, Field(ge=0, le=86_400), Number] = 35
     log_level: Annotated[Literal["debug", "info", "warning", "error"], _lower] = "info"
     log_format: Annotated[Literal["json", "text"] | None, _lower] = None
     limits: Limits = Limits()

@@ -92,8 +92,9 @@ class Registry:
         imported = (self.backends[name] for name, it in self.config.backends.items() if isinstance(it, ImportedConfig))
         if all(not backend.problem and (reached or backend.catalog().operations) for backend in imported):
             for tool in self.tools.values():
-                for name in set(tool.policy.after) - self.tools.keys():
-                    yield fault(tool, f"names `{name}`, which is no tool. Correct or remove it")
+                for name in tool.policy.after:
+                    if name not in self.tools:
+                        yield fault(tool, f"names `{name}`, which is no tool. Correct or remove it")
         try:
             TopologicalSorter({name: tool.policy.after for name, tool in self.tools.items()}).prepare()
         except CycleError as error:

@@ -1,0 +1,65 @@
+"""`callgate check`: load a configuration as `serve` would, and report what it means."""
+
+import asyncio
+import contextlib
+import json
+import sys
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from callgate.config import ConfigError, load_config
+from callgate.config.backends import McpConfig, OpenApiConfig
+from callgate.registry import Registry, audit
+from callgate.telemetry.logs import set_up_logging
+
+
+@dataclass
+class Report:
+    faults: list[str] = field(default_factory=list)
+    backends: list[dict[str, Any]] = field(default_factory=list)
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    advice: list[audit.Advice] = field(default_factory=list)
+
+    def as_json(self) -> str:
+        advice = [vars(piece) | {"lines": audit.lines_of([piece])} for piece in self.advice]
+        return json.dumps({"ok": not self.faults} | vars(self) | {"advice": advice}, indent=2)
+
+
+def check(path: Path, *, offline: bool) -> Report:
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # a module of tools may print as it is imported
+            config = load_config(path, offline=offline)
+            set_up_logging(config)
+            registry = Registry(config)
+            return _report(registry, offline=True) if offline else asyncio.run(_reach(registry))
+    except ConfigError as error:
+        return Report(faults=error.faults)
+
+
+async def _reach(registry: Registry) -> Report:
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(registry.close)
+        await registry.start()
+        return _report(registry, offline=False)
+
+
+def _report(registry: Registry, *, offline: bool) -> Report:
+    config, tools, report = registry.config, list(registry.tools.values()), Report()
+    counts = Counter(tool.backend for tool in tools)
+    for name, section in config.backends.items():
+        is_remote = isinstance(section, McpConfig) or (isinstance(section, OpenApiConfig) and section.spec_is_url)
+        is_left_out = offline and is_remote
+        problem = None if is_left_out else registry.backends[name].problem
+        if problem:
+            cause = f"gave no tools. {problem} Bring it up, or check the rest with --offline"
+            report.faults.append(config.source.fault(("backends", name), cause))
+        skipped = {what: registry.scrub(why) for what, why in registry.skipped[name].items()}
+        state = {"listed": not (is_left_out or problem), "problem": problem, "skipped": skipped}
+        report.backends.append({"name": name, "type": section.type, "tools": counts[name]} | state)
+    report.tools = [audit.facts_of(tool) for tool in tools]
+    report.warnings = list(audit.warn(registry, is_complete=all(backend["listed"] for backend in report.backends)))
+    report.advice = audit.advise(config, tools)
+    return report

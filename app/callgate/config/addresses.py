@@ -1,0 +1,38 @@
+"""Checking URLs and addresses. They may hold passwords, so no fault quotes them."""
+
+from collections.abc import Collection
+from typing import Any
+from urllib.parse import SplitResult, urlsplit
+
+_SENTINEL_PORT = 26379
+_PASSWORDS = "Percent-encode any / ? # or space in a password"
+
+
+def http_url(url: str) -> str:
+    if not _split(url, ("http", "https")):
+        raise ValueError("is not a URL. Write it with http:// or https://, a host, and no white space")
+    return url
+
+
+def redis_url(url: str | None) -> str | None:
+    if url and not (url.startswith("unix://") or _split(url, ("redis", "rediss"))):
+        raise ValueError(f"is not a Redis URL. Write it as redis://host:6379/0, or rediss:// for TLS. {_PASSWORDS}")
+    return url or None
+
+
+def sentinel_node(node: Any) -> Any:
+    if not isinstance(node, str):
+        return node
+    if not (parts := _split(f"//{node}", ("",))):
+        raise ValueError("is not an address. Write it as host:port")
+    return parts.hostname, parts.port or _SENTINEL_PORT
+
+
+def _split(url: str, schemes: Collection[str]) -> SplitResult | None:
+    try:
+        parts = urlsplit(url)
+        host = (parts.hostname or "").encode("idna")
+        is_whole = parts.scheme in schemes and host and parts.port != 0
+    except ValueError:
+        return None
+    return parts if is_whole and url.isprintable() and not {" ", "\\"} & set(parts.netloc) else None

@@ -1,0 +1,113 @@
+"""What the environment adds to a file: `${NAME}` in its values, and `CALLGATE_…` in place of its settings."""
+
+import math
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
+from ruamel.yaml.scalarbool import ScalarBoolean
+
+from callgate.config.document import Numeral
+from callgate.config.faults import ConfigError, Place, Source
+from callgate.config.schema import Config
+
+_VARIABLE = re.compile(r"\$(\$?)\{([A-Za-z_]\w*)(?::-([^}]*)|(:?[-?=+][^}]*))?\}")
+_MAX_VALUES = 1_000_000
+"""Aliases let a small file stand for an enormous one."""
+_TEXT_KEYS = {"api_key", "bind", "command", "env", "headers", "password", "query"}
+
+_URL = "http://unset.invalid"
+_STARTS = {"base_url": _URL, "url": _URL, "spec": _URL, "redis_url": "redis://unset.invalid"}
+_WHOLES = {"rate_limit": "100/s", "max_concurrency": "100", "lease_ms": "10000", "log_level": "info"}
+_WHOLES |= {"log_format": "json", "method": "POST", "encoding": "json"}
+
+
+class Expansion:
+    """Turns the parsed file into plain values, with `${NAME}` filled in. `$${NAME}` stands for itself."""
+
+    def __init__(self, source: Source, offline: bool) -> None:
+        self._source = source
+        self._offline = offline
+        self._seen = 0
+        self.values: set[str] = set()
+        self.unset: set[str] = set()
+        self.faults: list[str] = []
+
+    def apply(self, node: Any, place: Place = ()) -> Any:
+        self._seen += 1
+        if self._seen > _MAX_VALUES or len(place) > 100:
+            raise self._source.error(place[:4], f"is over 100 levels deep or {_MAX_VALUES:,} values. Remove aliases")
+        if isinstance(node, Mapping):
+            return {str(name): self.apply(value, (*place, name)) for name, value in node.items()}
+        if isinstance(node, list | tuple):
+            return [self.apply(item, (*place, index)) for index, item in enumerate(node)]
+        if isinstance(node, Numeral):
+            is_text = _TEXT_KEYS.intersection(place[-2:]) and "input_schema" not in place
+            return str(node) if is_text else self._scalar(node.value, place)
+        if isinstance(node, str):
+            return _VARIABLE.sub(lambda match: self._variable(match, place), str(node))
+        return self._scalar(node, place)
+
+    def _scalar(self, node: Any, place: Place) -> Any:
+        if isinstance(node, ScalarBoolean):
+            return bool(node)
+        if not (node is None or isinstance(node, int) or (isinstance(node, float) and math.isfinite(node))):
+            self._fault(place, "is not text, a finite number, true or false. Put quotes around it")
+        return node
+
+    def _variable(self, match: re.Match[str], place: Place) -> str:
+        escaped, name, default, shell_form = match.groups()
+        if escaped:
+            return match[0][1:]
+        value = os.environ.get(name)
+        if shell_form:
+            self._fault(
+                place, f"uses {name} in a form that only shells know. Write ${{{name}}} or ${{{name}:-default}}"
+            )
+        elif not value and default is not None:
+            return default
+        elif value is not None:
+            self.values.add(value)
+            return value
+        elif self._offline:
+            self.unset.add(name)
+            return _stand_in(match, place)
+        else:
+            self._fault(place, f"the variable {name} is not set. Set it, or write ${{{name}:-default}}")
+        return ""
+
+    def _fault(self, place: Place, cause: str) -> None:
+        self.faults.append(self._source.fault(place, cause))
+
+
+def _stand_in(variable: re.Match[str], place: Place) -> str:
+    """A value of the right shape for a variable that is not set."""
+    key = str(place[-1])
+    if "api_key" in place:
+        return variable[2]  # keys must differ
+    if key in _STARTS and variable.start() == 0:
+        return _STARTS[key]
+    return _WHOLES.get(key, "1") if variable[0] == variable.string else "1"
+
+
+def overrides() -> dict[Place, Any]:
+    """Settings from `CALLGATE_<NAME>` and `CALLGATE_LIMITS__<NAME>`. A section is written as JSON or YAML in braces."""
+    places: list[Place] = [(name,) for name in Config.model_fields]
+    prefix = variable_of(("limits", ""))
+    places += [("limits", name.removeprefix(prefix).lower()) for name in os.environ if name.startswith(prefix)]
+    found = {}
+    for place in places:
+        if text := os.environ.get(variable_of(place)):
+            try:
+                found[place] = YAML(typ="safe").load(text) if text.startswith("{") else text
+            except (YAMLError, ValueError, RecursionError):
+                cause = "is neither JSON nor YAML. Check its quotes and braces"
+                raise ConfigError([f"{variable_of(place)}: {cause}"]) from None
+    return found
+
+
+def variable_of(place: Place) -> str:
+    return f"CALLGATE_{'__'.join(map(str, place)).upper()}"

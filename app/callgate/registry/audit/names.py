@@ -1,0 +1,49 @@
+"""Guesses from what tools and their arguments are called."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from callgate.config.template import Template
+from callgate.registry.tool import Tool
+
+_MAKES = {"add", "create", "insert", "make", "new", "open", "register"}
+_CHANGES = {"append", "change", "edit", "modify", "patch", "put", "rename", "set", "update", "write"}
+_REMOVES = {"cancel", "close", "delete", "remove"}  # never ordered: "delete, then create" is as likely as the reverse
+_IDENTIFIES = {"file", "filename", "id", "key", "path", "slug", "uuid"}
+
+
+def resource_of(tool: Tool) -> str | None:
+    """A template over the first required argument that seems to say what the tool works on."""
+    required = tool.input_schema.get("required", ())
+    for name in tool.input_schema.get("properties", {}):
+        *thing, last = _words(name) or [""]
+        if name in required and last in _IDENTIFIES and Template(f"{{{name}}}").arguments == [name]:
+            return f"{'_'.join(thing or _subject(tool)) or last}:{{{name}}}"
+    return None
+
+
+def makers_of(tools: Sequence[Tool]) -> Iterator[tuple[Tool, list[Tool]]]:
+    """Each tool that seems to change something, with those of its backend that seem to make that thing."""
+    changing = [tool for tool in tools if not tool.policy.read_only]
+    makers = defaultdict(list)
+    for tool in changing:
+        if _verb(tool) in _MAKES:
+            makers[tool.backend, _subject(tool)].append(tool)
+    for tool in changing:
+        if _verb(tool) in _CHANGES and (found := makers.get((tool.backend, _subject(tool)))):
+            yield tool, found
+
+
+def _verb(tool: Tool) -> str | None:
+    return next(filter((_MAKES | _CHANGES | _REMOVES).__contains__, _words(tool.name)), None)
+
+
+def _subject(tool: Tool) -> tuple[str, ...]:
+    """The name without its verb, and in the singular, so that `createFiles` and `file_update` agree."""
+    verb = _verb(tool)
+    return tuple(re.sub(r"(?<=[^su])s$", "", word) for word in _words(tool.name) if word != verb)
+
+
+def _words(name: str) -> list[str]:
+    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z0-9]+", name)]

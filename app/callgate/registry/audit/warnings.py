@@ -1,0 +1,34 @@
+"""What is worth knowing about a configuration, but has no one mend."""
+
+from collections.abc import Iterator
+
+from callgate.model import Identity
+from callgate.registry.audit.facts import definition_bytes
+from callgate.registry.registry import Registry
+
+_BYTES_A_TOKEN = 4
+_LARGE_TOOL_TOKENS = 4_000
+_LARGE_LIST_TOKENS = 30_000
+
+
+def warn(registry: Registry, *, is_complete: bool) -> Iterator[str]:
+    """`is_complete`: whether every backend's tools are known."""
+    tokens = {name: definition_bytes(tool) // _BYTES_A_TOKEN for name, tool in registry.tools.items()}
+    for name, size in tokens.items():
+        if size > _LARGE_TOOL_TOKENS:
+            yield (
+                f"The schema of `{name}` is too large for a model's context: about {size:,} tokens of every request. "
+                "Give it a smaller `input_schema` or `description`, or leave it out."
+            )
+    clients = registry.config.clients or {}
+    for client in [Identity(name, section.tools) for name, section in clients.items()] or [Identity()]:
+        visible, whose = registry.visible_to(client), f" of client `{client.name}`" if clients else ""
+        if (size := sum(tokens[name] for name in visible)) > _LARGE_LIST_TOKENS:
+            yield (
+                f"The list of tools{whose} is too large for a model's context: about {size:,} tokens of every request. "
+                "Narrow it with a backend's `include`, or a client's `tools`."
+            )
+        if is_complete and client.tools and not visible:
+            yield f"The patterns in `tools`{whose} match no tool, so it can call nothing."
+    if unset := registry.config.source.unset:
+        yield f"Stand-ins took the place of variables that are not set: {', '.join(sorted(unset))}."

@@ -1,0 +1,1 @@
+"""Drawing for people: what the commands and the demo share."""
