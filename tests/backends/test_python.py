@@ -1,0 +1,106 @@
+"""Functions as tools. This module is also the backend's."""
+
+import asyncio
+import datetime
+import threading
+
+import pytest
+
+from callgate import ToolError, TransientError
+
+runs = []
+let_go = threading.Event()
+
+
+def next_day(day: datetime.date, steps: int = 1) -> dict:
+    """The day after."""
+    return {"day": day + datetime.timedelta(steps)}
+
+
+async def fail(how: str, acted: bool = False):
+    runs.append(how)
+    if how == "unwritable":
+        return {"x": float("nan")}
+    raise {
+        "refusal": ToolError("No such order.", may_have_run=acted),
+        "passing": TransientError("Busy.", may_have_run=acted),
+        "crash": ValueError("password=hunter2"),
+        "exit": SystemExit(1),
+        "cancelled": asyncio.CancelledError(),
+    }[how]
+
+
+def block():
+    runs.append("block")
+    let_go.wait()
+
+
+async def ignore_cancellation():
+    runs.append("ignore_cancellation")
+    try:
+        await asyncio.Future()
+    except asyncio.CancelledError:
+        await asyncio.to_thread(let_go.wait)
+
+
+@pytest.fixture
+def start_tools(start):
+    runs.clear()
+    let_go.clear()
+
+    async def start_tools(*names, **policy):
+        return await start(
+            backends={"own": {"type": "python", "module": __name__, "tools": dict.fromkeys(names), **policy}}
+        )
+
+    yield start_tools
+    let_go.set()
+
+
+def call(name, call_id="a", /, **arguments):
+    return {"id": call_id, "name": name, "arguments": arguments}
+
+
+async def test_schema_and_values_follow_the_type_hints(start_tools):
+    gateway = await start_tools("next_day")
+    (tool,) = (await gateway.http.get("/v1/tools")).json()["tools"]
+    assert (tool["description"], tool["input_schema"]["required"]) == ("The day after.", ["day"])
+    assert (await gateway.one(call("next_day", day="2024-02-28")))["result"] == {"day": "2024-02-29"}
+    for arguments in ({"day": "2023-02-29"}, {"day": "2024-01-01", "steps": "1"}, {"day": "2024-01-01", "other": 1}):
+        assert (await gateway.one(call("next_day", **arguments)))["error"]["kind"] == "schema"
+
+
+@pytest.mark.parametrize("is_write", [True, False])
+@pytest.mark.parametrize(
+    ("how", "acted", "kind", "may_have_run", "attempts"),
+    [
+        ("refusal", False, "tool_error", False, (1, 1)),
+        ("refusal", True, "tool_error", True, (1, 1)),
+        ("passing", False, "transient", False, (2, 2)),
+        ("passing", True, "transient", True, (2, 1)),
+        *((how, False, "internal", True, (1, 1)) for how in ("crash", "exit", "cancelled", "unwritable")),
+    ],
+)
+async def test_ways_of_failing(start_tools, is_write, how, acted, kind, may_have_run, attempts):
+    gateway = await start_tools("fail", idempotent=not is_write, max_attempts=2)
+    error = (await gateway.one(call("fail", how=how, acted=acted)))["error"]
+    assert (error["kind"], error["may_have_run"], len(runs)) == (kind, may_have_run, attempts[is_write])
+    assert "hunter2" not in error["message"]
+
+
+@pytest.mark.parametrize("name", ["block", "ignore_cancellation"])
+async def test_an_attempt_that_cannot_be_stopped_times_out_and_keeps_its_place(start_tools, name):
+    gateway = await start_tools(name, "next_day", max_concurrency=1, max_wait_ms=200)
+    assert (await gateway.one(call(name) | {"timeout_ms": 100}))["error"]["kind"] == "timeout"
+    other = call("next_day", day="2024-01-01")
+    assert (await gateway.one(other))["error"]["kind"] == "rate_limited"
+    waiting = await gateway.stream(other)
+    let_go.set()
+    assert (await waiting.next())["status"] == "ok"
+
+
+async def test_a_call_that_times_out_waiting_for_a_thread_never_runs(start_tools):
+    gateway = await start_tools("block", threads=2, timeout_ms=200)
+    results = await gateway.results(*(call("block", name) for name in "abc"))
+    assert {result["error"]["kind"] for result in results.values()} == {"timeout"}
+    assert runs == ["block"] * 2

@@ -1,0 +1,71 @@
+import json
+
+import pytest
+
+from tests.support.gateways import call
+
+TRACE_ID = "a" * 32
+CALLS = [
+    call("PRIVATE-id", key="PRIVATE-key", arguments={"card": "PRIVATE-argument"}),
+    call("again", key="PRIVATE-key", arguments={"card": "PRIVATE-argument", "tag": "PRIVATE-id"}),
+    call("retried", "read", [503, {"body": '"PRIVATE-result"'}]),
+    call("refused", "read", {"status": 422, "body": "PRIVATE-words"}),
+    call("uncertain", "write", 500),
+    call("unknown", "PRIVATE-name"),
+]
+
+
+@pytest.fixture
+def run_calls(start, backend):
+    async def run_calls(**settings):
+        shop = backend.config({"read": {"read_only": True}, "write": {"breaker": {"failures": 1}}})
+        gateway = await start(backends=shop, clients={"agent": {"api_key": "PRIVATE-api-key"}}, **settings)
+        headers = {"Authorization": "Bearer PRIVATE-api-key", "traceparent": f"00-{TRACE_ID}-{'b' * 16}-01"}
+        return gateway, await gateway.batch(*CALLS, headers=headers, max_concurrency=1)
+
+    return run_calls
+
+
+async def test_metrics(run_calls):
+    gateway, _ = await run_calls()
+    expected = [
+        ("calls_total", {}, 6),
+        ("calls_total", {"tool": "write", "outcome": "ok"}, 2),
+        ("calls_total", {"tool": "read", "outcome": "tool_error"}, 1),
+        ("calls_total", {"outcome": "not_found"}, 1),
+        ("call_duration_seconds_count", {"tool": "read"}, 2),
+        ("attempts_total", {"tool": "read"}, 3),
+        ("replays_total", {"tool": "write"}, 1),
+        ("wait_seconds_count", {"tool": "write"}, 2),
+        ("uncertain_writes_total", {}, 1),
+        ("breaker_open", {"tool": "write"}, 1),
+        ("backend_up", {"backend": "shop"}, 1),
+        ("open_calls", {}, 0),
+        ("batches_total", {}, 1),
+    ]
+    assert [
+        (name, labels, await gateway.metric(f"callgate_{name}", **labels)) for name, labels, _ in expected
+    ] == expected
+    text = (await gateway.http.get("/metrics")).text
+    assert "callgate_store_errors_total 0" in text
+    assert "PRIVATE" not in text
+
+
+async def test_logs(run_calls, capsys):
+    _, batch = await run_calls(log_level="debug")
+    text = capsys.readouterr().err
+    assert "PRIVATE" not in text
+    lines = [json.loads(line) for line in text.splitlines()]
+    counts = {"attempt": 5, "retry": 1, "failed": 3, "breaker": 1, "batch": 1}
+    assert sorted(line["event"] for line in lines) == sorted(
+        f"dispatch.{it}" for it in counts for _ in range(counts[it])
+    )
+    assert {(it["client"], it["batch_id"], it["trace_id"]) for it in lines} == {("agent", batch["batch_id"], TRACE_ID)}
+    assert (lines[0]["tool"], lines[0]["key_digest"]) == ("write", batch["results"][0]["key_digest"])
+
+
+async def test_attempts_are_logged_only_at_debug_level(run_calls, capsys):
+    await run_calls(log_format="text")
+    text = capsys.readouterr().err
+    assert "dispatch.retry" in text
+    assert "dispatch.attempt" not in text
