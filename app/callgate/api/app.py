@@ -7,14 +7,14 @@ from typing import Any
 
 from fastapi import FastAPI
 
-from callgate.api import batches, health, mcp, schemas, stored, tools, turns
+from callgate.api import batches, health, keys, mcp, schemas, status, stored, tools, turns, ui
 from callgate.api.gateway import Gateway
 from callgate.api.guard import Guard
 from callgate.api.problems import answer_with_problems
 from callgate.config import Config, load_config
 from callgate.telemetry.logs import set_up_logging
 
-_ROUTES = batches, turns, stored, tools, mcp, health
+_ROUTES = batches, turns, stored, tools, mcp, status, keys, ui, health
 
 
 class _App(FastAPI):

@@ -27,7 +27,7 @@ router = APIRouter(prefix="/v1/batches/{batch_id}", tags=["batches"], responses=
 async def read_batch(request: Request, batch_id: str) -> Response:
     """The batch so far."""
     reader = _reader(request, batch_id)
-    if not (page := await reader.settled(await _head(request, batch_id))):
+    if not (page := await reader.settled(await head_of(request, batch_id))):
         raise _no_such_batch()
     return StreamingResponse(_json_form(page, reader.stored(page)), media_type="application/json")
 
@@ -37,7 +37,7 @@ async def follow_batch(
     request: Request, batch_id: str, last_event_id: Annotated[str, Header(pattern=r"^[0-9]{0,9}$")] = ""
 ) -> Response:
     """Its events, from the start or after `Last-Event-ID`, then live."""
-    page = await _head(request, batch_id)
+    page = await head_of(request, batch_id)
     first = int(last_event_id) + 1 if last_event_id else 0
     if page.ended and first >= page.count:
         return Response(status_code=204)  # which tells an EventSource not to connect again
@@ -47,14 +47,14 @@ async def follow_batch(
 @router.post("/cancel", status_code=202)
 async def cancel_batch(request: Request, batch_id: str) -> schemas.Accepted:
     """Answer its open calls `cancelled`. A running write is left to finish, and to record its outcome under its key."""
-    await _head(request, batch_id)
+    await head_of(request, batch_id)
     await gateway_of(request).store.batches.cancel(batch_id)
     return schemas.Accepted(batch_id=batch_id)
 
 
-async def _head(request: Request, batch_id: str) -> Page:
-    client = client_of(request)
-    page = await gateway_of(request).store.batches.read(batch_id) if _BATCH_ID.fullmatch(batch_id) else None
+async def head_of(request: Request, batch_id: str, *, with_calls: bool = False) -> Page:
+    client, batches = client_of(request), gateway_of(request).store.batches
+    page = await batches.read(batch_id, with_calls=with_calls) if _BATCH_ID.fullmatch(batch_id) else None
     if not page or not (client.admin or client.name == page.client):
         raise _no_such_batch()
     return page

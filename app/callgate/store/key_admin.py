@@ -3,6 +3,7 @@
 import asyncio
 import heapq
 from dataclasses import dataclass
+from typing import Literal
 
 from callgate.model import Error
 from callgate.store.records import SHARDS, claim_keys, digest_of, uncertain_key, unpack_error
@@ -12,8 +13,8 @@ from callgate.store.shared import Shared
 @dataclass(frozen=True)
 class KeyRecord:
     digest: str
-    state: str
-    """`running`, `lapsed` (its worker is gone) or `ended`."""
+    state: Literal["running", "lapsed", "ended"]
+    """`lapsed`: its worker is gone."""
     tool: str
     client: str
     claimed_at_ms: int

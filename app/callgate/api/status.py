@@ -1,0 +1,131 @@
+"""GET /v1/status: what an operator wants to know first. It answers without the store too."""
+
+import asyncio
+from collections.abc import Awaitable
+from typing import Literal, TypeVar
+
+from fastapi import APIRouter, Depends, Request
+
+from callgate.api import schemas
+from callgate.api import status_shapes as shapes
+from callgate.api.gateway import Gateway, gateway_of
+from callgate.api.guard import require_admin
+from callgate.api.keys import KeySummary, moment
+from callgate.api.stored import head_of
+from callgate.config.policy import LimitedPolicy
+from callgate.dispatch.quotas import backend_limits, tool_limits
+from callgate.registry import Tool
+from callgate.store import Store, StoreError
+from callgate.store.batch_reader import Page
+from callgate.store.limits import Limit
+
+T = TypeVar("T")
+
+_UNCERTAIN_WRITES = 100
+
+router = APIRouter(
+    prefix="/v1/status",
+    tags=["operations"],
+    dependencies=[Depends(require_admin)],
+    responses=schemas.problems(401, 403),
+)
+
+
+@router.get("")
+async def read_status(request: Request) -> shapes.Status:
+    """Backends, tools, recent batches and uncertain writes. It holds no argument and no result."""
+    gateway = gateway_of(request)
+    registry, store = gateway.registry, gateway.store
+    backends, tools, batches, uncertain = await asyncio.gather(
+        asyncio.gather(*(_backend(gateway, name) for name in registry.backends)),
+        asyncio.gather(*(_tool(gateway, tool) for tool in registry.tools.values())),
+        _if_known(store.batches.recent()),
+        _if_known(store.keys.uncertain(_UNCERTAIN_WRITES)),
+    )
+    return shapes.Status(
+        worker=shapes.WorkerStatus(version=request.app.version, draining=gateway.dispatcher.is_draining),
+        store=shapes.StoreStatus(
+            type="redis" if gateway.config.has_redis else "embedded", problem=_scrubbed(gateway, store.problem)
+        ),
+        backends=backends,
+        tools=tools,
+        batches=None if batches is None else [_summary(page) for page in batches],
+        uncertain_writes=None if uncertain is None else [KeySummary.of(record) for record in uncertain],
+    )
+
+
+@router.get("/batches/{batch_id}", responses=schemas.problems(404, 503))
+async def outline_batch(request: Request, batch_id: str) -> shapes.BatchOutline:
+    """A batch with all its calls, those without an answer too."""
+    page = await head_of(request, batch_id, with_calls=True)
+    calls = [shapes.ListedCall(id=it.id, index=it.index, name=it.name, key_digest=key) for it, key in page.calls()]
+    return shapes.BatchOutline(**dict(_summary(page)), calls=calls)
+
+
+async def _backend(gateway: Gateway, name: str) -> shapes.BackendStatus:
+    section, registry, store = gateway.config.backends[name], gateway.registry, gateway.store
+    problem = registry.backends[name].problem
+    return shapes.BackendStatus(
+        name=name,
+        type=section.type,
+        up=not problem,
+        problem=_scrubbed(gateway, problem),
+        limits=await _usage(store, section, backend_limits(name, section, store.limiter)),
+        skipped={tool: registry.scrub(reason) for tool, reason in registry.skipped[name].items()},
+    )
+
+
+async def _tool(gateway: Gateway, tool: Tool) -> shapes.ToolStatus:
+    store = gateway.store
+    breaker = store.breaker(tool.name, tool.policy.breaker)
+    breaker.refresh()
+    limits = await _usage(store, tool.settings, tool_limits(tool, store.limiter))
+    await breaker.catch_up()
+    return shapes.ToolStatus(
+        name=tool.name,
+        backend=tool.backend,
+        description=tool.description,
+        effect="read" if tool.policy.read_only else "write" if tool.is_write else "repeatable",
+        breaker=shapes.BreakerStatus(
+            state="open" if breaker.is_open else "closed" if tool.policy.breaker else "off",
+            retry_after_ms=breaker.shut_ms,
+        ),
+        paused_ms=breaker.paused_ms,
+        limits=limits,
+    )
+
+
+async def _usage(store: Store, section: LimitedPolicy, limits: list[Limit]) -> list[shapes.LimitStatus]:
+    return [
+        shapes.LimitStatus(
+            setting="rate_limit" if limit.window_ms else "max_concurrency",
+            allows=str(section.rate_limit if limit.window_ms else section.max_concurrency),
+            capacity=limit.capacity,
+            used=await _if_known(store.limiter.used(limit)),
+        )
+        for limit in limits
+    ]
+
+
+def _summary(page: Page) -> shapes.BatchSummary:
+    state: Literal["running", "done"] = "done" if page.ended else "running"
+    return shapes.BatchSummary(
+        batch_id=page.batch_id,
+        client=page.client,
+        state="lost" if page.sealed or page.is_lapsed else state,
+        opened_at=moment(page.opened),
+        duration_ms=(page.ended or page.now) - page.opened,
+        succeeded=page.succeeded,
+        failed=page.failed,
+    )
+
+
+async def _if_known(question: Awaitable[T]) -> T | None:
+    try:
+        return await question
+    except StoreError:
+        return None
+
+
+def _scrubbed(gateway: Gateway, problem: str | None) -> str | None:
+    return problem and gateway.registry.scrub(problem)

@@ -1,0 +1,93 @@
+"""What the status routes answer. A field is null where only the store could tell, and did not answer."""
+
+from datetime import datetime
+from typing import Literal
+
+from callgate.api.keys import KeySummary
+from callgate.api.schemas import Shape
+
+
+class WorkerStatus(Shape):
+    """The worker that answered."""
+
+    version: str
+    draining: bool
+
+
+class StoreStatus(Shape):
+    type: Literal["redis", "embedded"]
+    problem: str | None
+    """Why it cannot be used; null while it can."""
+
+
+class LimitStatus(Shape):
+    setting: Literal["max_concurrency", "rate_limit"]
+    allows: str
+    """As configured: `20`, or `100/s`."""
+    capacity: int
+    used: int | None
+    """Over all workers."""
+
+
+class BackendStatus(Shape):
+    name: str
+    type: str
+    up: bool
+    """As the worker that answered last found it."""
+    problem: str | None
+    limits: list[LimitStatus]
+    """Shared by its tools."""
+    skipped: dict[str, str]
+    """What could not be made a tool, with the reason."""
+
+
+class BreakerStatus(Shape):
+    state: Literal["closed", "open", "off"]
+    retry_after_ms: int
+    """How long calls will be turned away. 0 while it is open means that the next call is the probe."""
+
+
+class ToolStatus(Shape):
+    name: str
+    backend: str
+    description: str
+    effect: Literal["read", "repeatable", "write"]
+    breaker: BreakerStatus
+    paused_ms: int
+    """What is left of a pause that its backend asked for with Retry-After."""
+    limits: list[LimitStatus]
+    """Its own."""
+
+
+class BatchSummary(Shape):
+    batch_id: str
+    client: str
+    state: Literal["running", "done", "lost"]
+    """`lost`: its worker has stopped renewing its lease, or it was sealed for that reason."""
+    opened_at: datetime
+    duration_ms: int
+    succeeded: int
+    failed: int
+
+
+class ListedCall(Shape):
+    id: str
+    index: int
+    name: str
+    key_digest: str | None
+
+
+class BatchOutline(BatchSummary):
+    calls: list[ListedCall]
+    """All that it has taken so far, answered or not."""
+
+
+class Status(Shape):
+    worker: WorkerStatus
+    store: StoreStatus
+    backends: list[BackendStatus]
+    tools: list[ToolStatus]
+    batches: list[BatchSummary] | None
+    """The newest 100 of all workers that can still be read, newest first."""
+    uncertain_writes: list[KeySummary] | None
+    """The newest 100 keyed writes that may have run and did not end `ok`."""

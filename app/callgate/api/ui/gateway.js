@@ -1,0 +1,40 @@
+// Talking to the gateway. Paths are relative, so the page also works behind a proxy's prefix.
+
+const KEY_ITEM = "callgate.key";
+const PATIENCE_MS = 10_000;
+
+class Refusal extends Error {
+  constructor(status, detail) {
+    super(detail);
+    this.status = status;
+  }
+}
+
+async function request(path, { method, headers = {}, signal = AbortSignal.timeout(PATIENCE_MS) } = {}) {
+  const key = sessionStorage.getItem(KEY_ITEM);
+  // A header is bytes, and fetch takes one character for each.
+  if (key) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
+  const response = await fetch(path, { method, headers, signal, cache: "no-store" });
+  if (response.ok) return response;
+  const isProblem = response.headers.get("Content-Type") === "application/problem+json";
+  throw new Refusal(response.status, isProblem ? (await response.json()).detail : `HTTP ${response.status}`);
+}
+
+/** An id of twenty digits in a result must be shown as the tool wrote it, not rounded. */
+function parse(text) {
+  const isRounded = (value) => typeof value === "number" && Math.abs(value) > Number.MAX_SAFE_INTEGER;
+  return JSON.parse(text, (_, value, context) => (isRounded(value) ? JSON.rawJSON(context.source) : value));
+}
+
+const read = async (path) => parse(await (await request(path)).text());
+
+/** The fields of each event in a response. EventSource would do this, but it cannot send a key. */
+async function* eventsOf(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let rest = "";
+  for (let chunk = await reader.read(); !chunk.done; chunk = await reader.read()) {
+    const frames = (rest + chunk.value).split("\n\n");
+    rest = frames.pop();
+    for (const frame of frames) yield Object.fromEntries(frame.split("\n").map((line) => line.split(/: (.*)/s)));
+  }
+}
