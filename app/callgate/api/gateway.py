@@ -13,6 +13,7 @@ from callgate.store import Store
 from callgate.tasks import spawn
 from callgate.telemetry.logs import Logs
 from callgate.telemetry.metrics import Metrics
+from callgate.telemetry.otel import tracing
 
 _LAST_READ_S = 0.3
 
@@ -32,6 +33,7 @@ class Gateway:
     async def running(self) -> AsyncIterator[None]:
         """Raises `ConfigError` for a fault that shows only once the backends have been asked for their tools."""
         async with contextlib.AsyncExitStack() as stack:
+            await stack.enter_async_context(tracing(self.dispatcher))
             stack.push_async_callback(self.store.close)
             stack.push_async_callback(self.registry.close)
             await self.store.start()

@@ -31,6 +31,8 @@ class Batch:
     def __init__(self, dispatcher: "Dispatcher", caller: Caller, options: Options) -> None:
         self.id = secrets.token_hex(16)
         self.caller = caller
+        self.trace = caller.trace
+        """Its own trace context: the caller's, until it is given a span."""
         self.options = options
         self.store = dispatcher.store
         self.lines = dispatcher.lines

@@ -3,7 +3,7 @@
 import logging
 import sys
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import structlog
@@ -41,24 +41,22 @@ class Logs(Observer):
 
     def batch_ended(self, batch: Batch) -> None:
         counts = {"calls": len(batch.results), "failed": batch.failed}
-        self._log.info(
-            "dispatch.batch", **_about_batch(batch, batch.caller.trace), **counts, duration_ms=batch.elapsed_ms()
-        )
+        self._log.info("dispatch.batch", **_about_batch(batch), **counts, duration_ms=batch.elapsed_ms())
 
     def batch_sealed(self, batch_id: str, client: str, lost: Sequence[Result]) -> None:
         digests = [result.key_digest for result in lost if result.key_digest]
         self._log.warning("dispatch.sealed", batch_id=batch_id, client=client, lost=len(lost), key_digests=digests)
 
 
-def _about_batch(batch: Batch, trace: Mapping[str, str]) -> dict[str, Any]:
-    trace_id = trace["traceparent"][3:35] if trace else None
+def _about_batch(batch: Batch) -> dict[str, Any]:
+    trace_id = batch.trace["traceparent"][3:35] if batch.trace else None
     return {"batch_id": batch.id, "client": batch.caller.client.name, "trace_id": trace_id}
 
 
 def _about_call(run: Run) -> dict[str, Any]:
     plan = run.plan
     call = {"tool": plan.tool and plan.tool.name, "index": plan.call.index, "key_digest": plan.key_digest}
-    return _about_batch(run.batch, run.trace) | call
+    return _about_batch(run.batch) | call
 
 
 def _about_error(error: Error) -> dict[str, Any]:
