@@ -5,6 +5,7 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from dataclasses import replace
 
 import httpx
 
@@ -13,6 +14,7 @@ from callgate.client.exchange import Exchange, Gateway
 from callgate.client.results import Json, Result
 
 _UNFINISHED = {"outcome_unknown", "upload_lost"}
+_NEVER_SENT = httpx.ConnectError, httpx.ConnectTimeout
 _MAX_RESENDS = 3  # a call that kills its worker must not be sent round for ever
 
 
@@ -32,6 +34,8 @@ class Following(Exchange, ABC):
         self._last_id = ""
         self._is_resuming = False
         self._resends = 0
+        self._was_sent = self._is_resend = False
+        self._doubted: set[str] = set()
         self._events: EventReader | None = None
 
     @abstractmethod
@@ -42,7 +46,7 @@ class Following(Exchange, ABC):
         self._events = None
         if self._is_resuming:
             return self._request("GET", f"/v1/batches/{self.batch_id}/events", headers={"Last-Event-ID": self._last_id})
-        self._results, self._last_id = {}, ""
+        self._results, self._last_id, self._is_resend = {}, "", self._was_sent
         return self._post(self._options_left())
 
     def begin(self, response: httpx.Response) -> None:
@@ -63,6 +67,8 @@ class Following(Exchange, ABC):
     def end(self, error: httpx.TransportError | None = None) -> None:
         if self.is_over:
             return
+        turned_away = isinstance(error, _NEVER_SENT) if error else self._response.status_code == 503
+        self._was_sent |= not turned_away
         if self._events:
             self._try_again("its stream of events ended early")
         elif not error and self._is_resuming and self._response.status_code in (204, 404) and not self.is_cancelled:
@@ -81,7 +87,7 @@ class Following(Exchange, ABC):
             self._setbacks = 0
         self._last_id = event.id or self._last_id
         if event.name == "result":
-            self._results.setdefault(event.data["index"], result := Result.of(event.data))
+            self._results.setdefault(event.data["index"], result := self._with_doubt(Result.of(event.data)))
             self._answered(result)
         elif event.name == "done":
             is_unfinished = event.data.get("error", {}).get("kind") in _UNFINISHED
@@ -90,6 +96,14 @@ class Following(Exchange, ABC):
             else:
                 self.done, self.is_over = event.data, True
                 self._ended()
+
+    def _with_doubt(self, result: Result) -> Result:
+        """A resent call that ended before it could read its key cannot speak for the try before."""
+        kinds = {"timeout", "transient", *(["cancelled"] if self.is_cancelled else [])}
+        if not (self._is_resend and (error := result.error) and error.kind in kinds and not result.attempts):
+            return result
+        self._doubted.add(result.id)
+        return replace(result, error=replace(error, may_have_run=True))
 
     def _answered(self, result: Result) -> None: ...
 

@@ -89,12 +89,13 @@ class TurnExchange(Following):
             raise self._unreachable("each worker that took this turn was lost")
         if self._format == "bedrock":
             _decode_blobs(done["messages"])
+        uncertain = self._doubted.union(done["uncertain"])
         return Turn(
             self._format,
             self.batch_id,
             done["messages"],
             results,
-            [result for result in results if result.id in done["uncertain"]],
+            [result for result in results if result.id in uncertain and not result.ok],
             done["pending"],
             done["unhandled"],
             done["stop_reason"],

@@ -1,0 +1,115 @@
+import json
+
+import pytest
+
+from callgate.formats import FORMATS, tool_list
+from callgate.model import Error, Kind, Outcome
+from tests.formats.providers import SIGNATURE, TEXT, THOUGHT, chunk, entry, stream
+from tests.formats.samples import read_events
+
+CALLS = ("x", "f", {"a": "é"}), ("y", "g", {})
+OUTCOMES = Outcome(b'{"n":1}'), Outcome(error=Error(Kind.TIMEOUT, "Too slow.", may_have_run=True))
+FAILURE = "Error (timeout, and the call may have taken effect): Too slow."
+
+
+def messages(format, *outcomes, calls=CALLS, **options):
+    return read_events(format, *stream(format, *calls), **options).summary(*outcomes or OUTCOMES)["messages"]
+
+
+def test_openai_chat():
+    calls = [
+        {"id": "x", "type": "function", "function": {"name": "f", "arguments": '{"a": "é"}'}},
+        {"id": "y", "type": "function", "function": {"name": "g", "arguments": "{}"}},
+    ]
+    assert messages("openai-chat") == [
+        {"role": "assistant", "content": TEXT, "reasoning_content": THOUGHT, "tool_calls": calls},
+        {"role": "tool", "tool_call_id": "x", "content": '{"n":1}'},
+        {"role": "tool", "tool_call_id": "y", "content": FAILURE},
+    ]
+
+
+def test_openai_responses():
+    assert messages("openai-responses") == [
+        *stream("openai-responses", *CALLS)[-1]["response"]["output"],
+        {"type": "function_call_output", "call_id": "x", "output": '{"n":1}'},
+        {"type": "function_call_output", "call_id": "y", "output": FAILURE},
+    ]
+
+
+def test_anthropic():
+    turn = [
+        {"type": "thinking", "thinking": THOUGHT, "signature": SIGNATURE},
+        {"type": "text", "text": TEXT},
+        {"type": "tool_use", "id": "x", "name": "f", "input": {"a": "é"}},
+        {"type": "tool_use", "id": "y", "name": "g", "input": {}},
+    ]
+    results = [
+        {"type": "tool_result", "tool_use_id": "x", "content": '{"n":1}'},
+        {"type": "tool_result", "tool_use_id": "y", "content": FAILURE, "is_error": True},
+    ]
+    assert messages("anthropic") == [{"role": "assistant", "content": turn}, {"role": "user", "content": results}]
+
+
+def test_gemini():
+    turn = [
+        {"text": THOUGHT, "thought": True},
+        {"text": TEXT},
+        {"functionCall": {"id": "x", "name": "f", "args": {"a": "é"}}, "thoughtSignature": SIGNATURE},
+        {"functionCall": {"id": "y", "name": "g", "args": {}}},
+    ]
+    results = [
+        {"functionResponse": {"id": "x", "name": "f", "response": {"output": {"n": 1}}}},
+        {"functionResponse": {"id": "y", "name": "g", "response": {"error": FAILURE}}},
+    ]
+    assert messages("gemini") == [{"role": "model", "parts": turn}, {"role": "user", "parts": results}]
+
+
+def test_bedrock():
+    turn = [
+        {"reasoningContent": {"reasoningText": {"text": THOUGHT, "signature": SIGNATURE}}},
+        {"text": TEXT},
+        {"toolUse": {"toolUseId": "x", "name": "f", "input": {"a": "é"}}},
+        {"toolUse": {"toolUseId": "y", "name": "g", "input": {}}},
+    ]
+    results = [
+        {"toolResult": {"toolUseId": "x", "content": [{"text": '{"n":1}'}]}},
+        {"toolResult": {"toolUseId": "y", "content": [{"text": FAILURE}], "status": "error"}},
+    ]
+    assert messages("bedrock") == [{"role": "assistant", "content": turn}, {"role": "user", "content": results}]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_an_image_is_passed_on_where_the_provider_takes_it(format):
+    blocks = [{"type": "text", "text": "A chart"}, {"type": "image", "mimeType": "image/png", "data": "UE5HIQ=="}]
+    last = json.dumps(messages(format, Outcome(b'"A chart"', content=json.dumps(blocks).encode()), calls=CALLS[:1])[-1])
+    assert "A chart" in last
+    assert ("[image left out: image/png]" if format == "openai-chat" else "UE5HIQ==") in last
+
+
+def test_a_cut_call_is_replayed_with_arguments_that_a_request_takes():
+    turn, result = read_events("openai-chat", chunk(entry(0, "x", "f", '{"amount":12'))).summary()["messages"]
+    assert turn["tool_calls"][0]["function"] == {"name": "f", "arguments": "{}"}
+    assert result["content"].startswith("Error (cancelled): ")
+
+
+@pytest.mark.parametrize(
+    ("room", "lengths"),
+    [((300, 10_000), [10, 300, 300]), ((5000, 1410), [10, 400, 1000]), ((5000, 610), [10, 300, 300])],
+)
+def test_the_longest_results_are_cut_first_and_say_so(room, lengths):
+    sizes = 10, 400, 2000
+    outcomes = [Outcome(json.dumps("ж" * size).encode()) for size in sizes]
+    texts = [it["content"] for it in messages("openai-chat", *outcomes, calls=CALLS[:1] * 3, room=room)[1:]]
+    assert [len(text) for text in texts] == lengths
+    assert texts[2].endswith("ж\n[cut: the result has 2000 characters]")
+
+
+def test_tools_are_listed_without_the_gateways_flags():
+    schema, named = {"type": "object"}, {"name": "f", "description": "Does."}
+    assert {format: tool_list(format, [named | {"input_schema": schema, "read_only": True}]) for format in FORMATS} == {
+        "openai-chat": [{"type": "function", "function": named | {"parameters": schema}}],
+        "openai-responses": [{"type": "function", **named, "parameters": schema, "strict": False}],
+        "anthropic": [named | {"input_schema": schema}],
+        "gemini": [{"functionDeclarations": [named | {"parametersJsonSchema": schema}]}],
+        "bedrock": [{"toolSpec": named | {"inputSchema": {"json": schema}}}],
+    }
