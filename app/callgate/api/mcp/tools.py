@@ -6,10 +6,11 @@ from callgate import jsonio
 from callgate.api.mcp.messages import Code, Fault, Message
 from callgate.backends.mcp import KEY_META
 from callgate.formats.answers import Answer
-from callgate.model import Call, Kind, Result
+from callgate.model import Call, Kind, Outcome, Result
 from callgate.registry import Tool
 
 _CALL_META = "callgate/call"
+_MAX_ID_CHARS = 200
 
 
 def describe(tool: Tool, message: Message) -> dict[str, Any]:
@@ -25,12 +26,14 @@ def describe(tool: Tool, message: Message) -> dict[str, Any]:
 
 
 def call_of(message: Message) -> Call:
-    name, key = message.params.get("name"), message.meta.get(KEY_META)
+    name, arguments, key = message.params.get("name"), message.params.get("arguments"), message.meta.get(KEY_META)
     if not isinstance(name, str):
         raise Fault(Code.INVALID_PARAMS, "params.name: must be the name of a tool", 200)
+    if not isinstance(arguments, dict | None):
+        raise Fault(Code.INVALID_PARAMS, "params.arguments: must be an object", 200)
     if not (key is None or (key and isinstance(key, str))):
         raise Fault(Code.INVALID_PARAMS, f"params._meta: {KEY_META} must be a string that is not empty", 200)
-    return Call(str(message.id), 0, name, message.params.get("arguments"), key)
+    return Call(str(message.id)[:_MAX_ID_CHARS], 0, name, arguments, key)
 
 
 def answer(message: Message, tool: Tool | None, result: Result) -> bytes:
@@ -38,10 +41,17 @@ def answer(message: Message, tool: Tool | None, result: Result) -> bytes:
     outcome, account = result.outcome, _account(result)
     if outcome.error and outcome.error.kind is Kind.NOT_FOUND:
         return Fault(Code.INVALID_PARAMS, outcome.error.message, data=account["error"]).encode(message.id)
-    written = {"content": outcome.content or jsonio.dumps([{"type": "text", "text": Answer.of(outcome, ()).text}])}
+    written = {"content": _content(outcome)}
     if not outcome.error and _is_structured(outcome.result, tool, message):
         written["structuredContent"] = outcome.result
     return message.answer({"isError": bool(outcome.error), "_meta": {_CALL_META: account}}, **written)
+
+
+def _content(outcome: Outcome) -> bytes:
+    """An MCP server's own blocks, unless they would leave a failure without a word."""
+    if outcome.content and not (outcome.error and outcome.content == b"[]"):
+        return outcome.content
+    return jsonio.dumps([{"type": "text", "text": Answer.of(outcome, image_types=()).text}])
 
 
 def _account(result: Result) -> dict[str, Any]:

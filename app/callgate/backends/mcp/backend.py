@@ -24,6 +24,7 @@ from callgate.model import Outcome
 
 _FIRST_TRY_S = 12  # a legacy server that ignores the modern probe is only greeted after 10 s
 _RECONNECT_S = 5
+_CLOSE_S = 5
 _SDK_LOGGERS = ("mcp", "client", "httpx2", "httpcore2")
 
 
@@ -64,9 +65,8 @@ class McpBackend(Backend):
             self._importer.verify(self._offers(self._listing))
 
     async def close(self) -> None:
-        if self._task:
-            self._task.cancel()
-            await asyncio.wait([self._task])
+        while self._task and self._task.cancel():  # the SDK drops a cancellation that coincides with an error
+            await asyncio.wait([self._task], timeout=_CLOSE_S)
 
     def _connect(self, link: Link) -> Transport:
         if self._section.url:

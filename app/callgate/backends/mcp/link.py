@@ -44,7 +44,8 @@ class Link:
         self._listing = Listing()
 
     def lose(self, reason: str) -> None:
-        self.lost = reason
+        """The first reason stands: later ones follow from it."""
+        self.lost = self.lost or reason
         self.stale.set()
 
     @contextlib.asynccontextmanager

@@ -12,7 +12,7 @@ from pydantic_core import to_json
 
 from callgate.backends.mcp.exchange import Down
 
-_MAX_PAGES = 1000
+MAX_PAGES = 1000
 
 
 @dataclass
@@ -24,7 +24,7 @@ class Listing:
 
     async def read(self, session: ClientSession, max_bytes: int) -> None:
         params = None
-        for _ in range(_MAX_PAGES):
+        for _ in range(MAX_PAGES):
             page = await session.list_tools(params=params)
             self.tools += page.tools
             if self._size > max_bytes:
@@ -32,7 +32,7 @@ class Listing:
             if not page.next_cursor:
                 return
             params = types.PaginatedRequestParams(cursor=page.next_cursor)
-        raise Down(f"The server's list of tools is over {_MAX_PAGES} pages or {max_bytes} bytes.")
+        raise Down(f"The server's list of tools is over {MAX_PAGES} pages or {max_bytes} bytes.")
 
     def sift(self, page: dict[str, Any], version: str) -> dict[str, Any]:
         """The page without its unusable tools. The SDK would refuse all of it for one of them."""

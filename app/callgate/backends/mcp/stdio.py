@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import json
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from typing import IO, Self
 
 import anyio
@@ -22,6 +22,7 @@ from callgate.config.faults import Source
 _STDERR_BYTES = 65_536
 _LAST_WORDS = 300
 _MIN_SECRET = 6
+_ENDED = "The server closed its output."
 
 
 @contextlib.asynccontextmanager
@@ -31,10 +32,11 @@ async def connect(section: McpConfig, source: Source, link: Link) -> AsyncIterat
     deliver, inbox = anyio.create_memory_object_stream[SessionMessage | Exception]()
 
     async def explain_exit() -> None:
-        if (status := await process.stop()) is not None and not link.overflowed:
+        status = await process.stop()
+        if status is not None and (link.lost == _ENDED or (status and not link.lost)):  # and not because it was told to
             # Once it has been given calls, what it prints may hold their arguments.
             words = "" if link.was_ready else _last_words(stderr, section, source)
-            link.lose(f"The server's process ended with status {status}. {words}".strip())
+            link.lost = f"The server's process ended with status {status}. {words}".strip()
 
     async with contextlib.AsyncExitStack() as stack:  # unwinds from the bottom: input first, output last
         pipes = stack.enter_context(contextlib.ExitStack())
@@ -44,7 +46,7 @@ async def connect(section: McpConfig, source: Source, link: Link) -> AsyncIterat
         pipes.callback(asyncio.create_task(_keep_tail(errors, stderr)).cancel)
         reading = asyncio.create_task(_read(output, deliver, link))
         stack.callback(reading.cancel)
-        stack.callback(asyncio.create_task(_on_exit(process, reading.cancel)).cancel)
+        stack.callback(asyncio.create_task(_on_exit(process, reading, link)).cancel)
         outbox = await stack.enter_async_context(await _Outbox.open(server.stdin))
         yield stack.enter_context(inbox), outbox
 
@@ -82,8 +84,7 @@ async def _read(
         except ValueError:  # whose answer it was cannot be known, and the line may never end
             link.overflowed = True
             link.lose(f"The server wrote a line of over {link.max_message_bytes} bytes.")
-        finally:
-            link.lose(link.lost or "The server closed its output.")
+        link.lose(_ENDED)
 
 
 def _parse(line: str) -> types.JSONRPCMessage | None:
@@ -98,11 +99,12 @@ def _parse(line: str) -> types.JSONRPCMessage | None:
     return None
 
 
-async def _on_exit(process: Process, stop_reading: Callable[[], object]) -> None:
+async def _on_exit(process: Process, reading: asyncio.Task[None], link: Link) -> None:
     """Its output does not end with it if a child of its own still holds the pipe."""
     await process.exit(0.5)
     await asyncio.sleep(0.5)  # for what it wrote last
-    stop_reading()
+    link.lose(_ENDED)
+    reading.cancel()
 
 
 async def _keep_tail(stream: asyncio.StreamReader, tail: bytearray) -> None:

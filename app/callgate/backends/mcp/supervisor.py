@@ -64,7 +64,7 @@ class Supervisor:
                 with handshake.current():
                     await self._serve(link, listed)
             except Exception as error:
-                link.lost = link.lost or _explain(error, handshake)
+                link.lose(_explain(error, handshake))
             if link.was_ready:
                 return True
             problem = problem or link.lost
@@ -97,7 +97,7 @@ class Supervisor:
             # A server that does one thing at a time is only busy while somebody still waits for an earlier call.
             is_hung = isinstance(error, TimeoutError) and all(call.done() for call in earlier_calls)
             if is_hung or not link.was_ready or is_session_lost(error, exchange) or exchange.status in (400, 404):
-                link.lose(link.lost or self._problem)
+                link.lose(self._problem)
             return None
         finally:
             exchange.abandon()

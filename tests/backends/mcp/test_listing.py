@@ -1,0 +1,78 @@
+import json
+
+import pytest
+
+from callgate.backends.mcp import listing
+from callgate.config import ConfigError
+from tests.support.system import eventually
+
+
+@pytest.fixture
+def offer(tmp_path):
+    def offer(*names, **fields_by_name):
+        tools = dict.fromkeys(names, {}) | fields_by_name  # noqa: RUF024
+        listed = [{"name": name, "inputSchema": {"type": "object"}} | fields for name, fields in tools.items()]
+        (tmp_path / "next.json").write_text(json.dumps(listed))
+        (tmp_path / "next.json").replace(tmp_path / "tools.json")
+
+    return offer
+
+
+async def test_every_page_is_read_and_a_tool_is_called_by_its_own_name(scripted, offer, seen):
+    offer("a", "b", "c", "d", "files/read.all")
+    it = await scripted(prefix="x_", exclude="b")
+    await it.result("x_files_read_all")
+    assert list(it.registry.tools) == ["x_a", "x_c", "x_d", "x_files_read_all"]
+    assert [params["name"] for params in seen("tools/call")] == ["files/read.all"]
+
+
+async def test_an_endless_list_is_given_up(scripted, offer, monkeypatch):
+    monkeypatch.setattr(listing, "MAX_PAGES", 2)
+    offer(*"abcde")
+    assert "over 2 pages" in (await scripted()).backend.problem
+
+
+async def test_a_changed_list_is_read_again_and_include_still_holds(scripted, offer):
+    offer("do", "get_old")
+    it = await scripted(include=["do", "get_*"])
+    offer("do", "get_new", "wipe")
+    await it.result(changed=True)
+    await eventually(lambda: "get_new" in it.registry.tools)
+    assert list(it.registry.tools) == ["do", "get_new"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "reason"),
+    [
+        ({"inputSchema": "none"}, "not a valid MCP tool: inputSchema"),
+        ({"inputSchema": {"type": "object", "minProperties": "two"}}, "not a usable JSON Schema"),
+        ({"inputSchema": {"type": "object", "$ref": "http://127.0.0.1:1/a.json"}}, "not a usable JSON Schema"),
+        ({"inputSchema": {"type": "object", "x-mcp-header": "A"}}, "x-mcp-header"),
+        ({"execution": {"taskSupport": "required"}}, "only as an MCP task"),
+    ],
+)
+async def test_an_unusable_tool_is_skipped_with_its_reason(scripted, offer, fields, reason):
+    offer("good", bad=fields)
+    it = await scripted()
+    assert list(it.registry.tools) == ["good"]
+    assert reason in it.registry.skipped["it"]["bad"]
+
+
+@pytest.mark.parametrize(
+    ("section", "read_only", "writes"),
+    [
+        ({}, [], ["plain", "look", "put"]),
+        ({"trust_hints": True}, ["look"], ["plain"]),
+        ({"trust_hints": True, "tools": {"look": {"read_only": False}}}, [], ["plain", "look"]),
+    ],
+)
+async def test_hints_count_only_when_trusted_and_settings_win(scripted, offer, section, read_only, writes):
+    offer("plain", look={"annotations": {"readOnlyHint": True}}, put={"annotations": {"idempotentHint": True}})
+    tools = (await scripted(**section)).registry.tools.values()
+    assert [tool.name for tool in tools if tool.policy.parallel_safe] == read_only
+    assert [tool.name for tool in tools if tool.is_write] == writes
+
+
+async def test_an_override_of_no_tool_stops_start_up(scripted):
+    with pytest.raises(ConfigError, match=r"backends\.it\.tools\.doo: .*Did you mean `do`"):
+        await scripted(tools={"doo": {}})

@@ -1,0 +1,1 @@
+"""The official MCP conformance suite against /mcp, and the reference legacy server as a backend."""
