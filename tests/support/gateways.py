@@ -125,7 +125,8 @@ class GatewayProcess(Gateway):
     async def __aexit__(self, *_):
         await self.http.aclose()
         self.kill()
-        print(self.log_path.read_text()[-5000:])
+        if "PYTEST_CURRENT_TEST" in os.environ:  # shown if the test fails
+            print(self.log_path.read_text()[-5000:])
 
     def logs(self, event=None):
         lines = [json.loads(line) for line in self.log_path.read_text().split("\n")[:-1] if line.startswith("{")]

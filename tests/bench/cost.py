@@ -1,0 +1,146 @@
+"""What the gateway costs beside the two baselines and a peer. Rounds alternate, since a machine's speed drifts."""
+
+import asyncio
+import json
+import random
+import secrets
+import subprocess
+import sys
+import time
+from pathlib import Path
+from statistics import median, quantiles
+
+import aiohttp
+
+from tests.bench import chart
+from tests.bench.report import heading, judge, show
+from tests.bench.rig import HERE, SCHEMA, Rig
+from tests.support.system import free_port
+
+ROUNDS = 9
+PEER = Path(".tools/fastmcp")
+PEER_VERSION = "4.2.10"
+
+
+def main():
+    with Rig() as rig:
+        gateway = rig.gateway({"charge": {}, "limited": {"max_concurrency": 10_000, "rate_limit": "100000/s"}})
+        servers = {
+            "Callgate": gateway,
+            "Bare forwarder": rig.baseline("forwarder"),
+            "Obvious build": rig.baseline("obvious"),
+        }
+        heading("Batches of eight keyed writes, one worker")
+        best = {name: best_concurrency(server) for name, server in servers.items()}
+        busy = alternate({name: (server, best[name], {}) for name, server in servers.items()})
+        calm = alternate({name: (server, 1, {}) for name, server in servers.items()})
+        for name in servers:
+            summarise(
+                name, busy[name], f"{best[name]} connections; {median(it.median_ms for it in calm[name]):.2f} ms on one"
+            )
+        verdicts = [
+            judge("Calls/s, against the obvious build", ratios(busy, "Obvious build", "rate"), at_least=6),
+            judge("CPU per call, against the bare forwarder", ratios(busy, "Bare forwarder", "cpu_us"), at_most=1.8),
+            judge("Latency on one connection, against it", ratios(calm, "Bare forwarder", "median_ms"), at_most=2.5),
+        ]
+        half_load(gateway, median(it.rate for it in busy["Callgate"]) / 2)
+        redis_share(rig, gateway, best["Callgate"])
+        singles = other_loads(rig, gateway, best["Callgate"])
+        chart.write({"Batches of eight calls": busy, "One call a request": singles})
+        return all(verdicts)
+
+
+def best_concurrency(server, **load):
+    server.load(4, **load)  # warms it up
+    return max((1, 2, 4, 8, 16, 32, 64), key=lambda connections: server.load(connections, **load).rate)
+
+
+def alternate(loads, rounds=ROUNDS):
+    """`loads` has, by name, a server, its connections and what to send."""
+    measured = [
+        {name: it.load(connections, **load) for name, (it, connections, load) in loads.items()} for _ in range(rounds)
+    ]
+    return {name: [each[name] for each in measured] for name in loads}
+
+
+def ratios(rounds, other, measure):
+    pairs = zip(rounds["Callgate"], rounds[other], strict=True)
+    return [getattr(ours, measure) / getattr(theirs, measure) for ours, theirs in pairs]
+
+
+def summarise(name, rounds, remark=""):
+    cpu = f"{median(it.cpu_us for it in rounds):,.0f} µs of CPU a call"
+    show(name, f"{median(it.rate for it in rounds):,.0f} calls/s", "; ".join(filter(None, [cpu, remark])))
+
+
+def half_load(gateway, calls_per_s, seconds=10):
+    """Arrivals are random and wait for no answer, and a latency counts from when its request was due."""
+
+    async def send(http, due):
+        arguments = {"order_id": "a", "cents": 900}
+        calls = [{"id": str(n), "name": "charge", "arguments": arguments} for n in range(8)]
+        async with http.post(
+            "/v1/batches", json={"calls": calls}, headers={"Idempotency-Key": secrets.token_hex(8)}
+        ) as it:
+            assert (await it.read()).count(b'"status":"ok"') == 8
+        return (time.monotonic() - due) * 1000
+
+    async def run():
+        chance, due, sent = random.Random(1), time.monotonic(), []
+        async with aiohttp.ClientSession(gateway.url, connector=aiohttp.TCPConnector(limit=0)) as http:
+            for _ in range(round(calls_per_s / 8 * seconds)):
+                due += chance.expovariate(calls_per_s / 8)
+                await asyncio.sleep(due - time.monotonic())
+                sent.append(asyncio.create_task(send(http, due)))
+            return quantiles(await asyncio.gather(*sent), n=100)
+
+    latencies = asyncio.run(run())
+    show(
+        f"p99 of a batch at half load ({calls_per_s:,.0f} calls/s)",
+        f"{latencies[98]:.1f} ms",
+        f"median {latencies[49]:.1f} ms",
+    )
+
+
+def redis_share(rig, gateway, connections):
+    def counters():
+        info = rig.redis.client.info("everything")
+        cpu_us = (info["used_cpu_sys"] + info["used_cpu_user"]) * 1e6
+        return cpu_us, info["cmdstat_evalsha"]["calls"], info["total_net_input_bytes"] + info["total_net_output_bytes"]
+
+    heading("Redis, for each call")
+    for count in (connections, 1):
+        before, measured, after = counters(), gateway.load(count, 3), counters()
+        cpu_us, trips, size = ((end - start) / measured.calls for start, end in zip(before, after, strict=True))
+        remark = (
+            f"{trips:.2f} trips, {size:,.0f} bytes; one Redis core carries {measured.cpu_us / cpu_us:.1f} such workers"
+        )
+        show(f"With {count} connection{'s' * (count > 1)} to the gateway", f"{cpu_us:.0f} µs", remark)
+
+
+def other_loads(rig, gateway, connections):
+    heading("Other loads")
+    peer, through_mcp = start_peer(rig), {"kind": "mcp", "size": 1}
+    loads = {
+        "Replays": (gateway, connections, {"kind": "replay"}),
+        "A tool with a concurrency and a rate limit, neither reached": (gateway, connections, {"tool": "limited"}),
+    }
+    singles = {
+        "Callgate": (gateway, 64, {"size": 1}),
+        "Callgate, /mcp": (gateway, 64, through_mcp),
+        "FastMCP": (peer, best_concurrency(peer, **through_mcp), through_mcp),
+    }
+    rounds = alternate(loads | singles, rounds=5)
+    for name in rounds:
+        summarise(f"One call a request: {name}" if name in singles else name, rounds[name])
+    return {name: rounds[name] for name in singles}
+
+
+def start_peer(rig):
+    if not (PEER / "bin/fastmcp").exists():
+        subprocess.run([sys.executable, "-m", "venv", PEER], check=True)
+        subprocess.run(
+            [PEER / "bin/pip", "install", "-q", f"fastmcp=={PEER_VERSION}", "uvloop", "httptools"], check=True
+        )
+    port = free_port()
+    return rig.start(port, PEER / "bin/python", "-P", HERE / "peer.py", port, rig.backend.url, json.dumps(SCHEMA))
