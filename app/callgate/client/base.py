@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypedDict, TypeVar
 import httpx
 
 from callgate.client.batch import BatchExchange
+from callgate.client.events import Listener
 from callgate.client.exchange import Exchange, Gateway
 from callgate.client.local import Local
 from callgate.client.turn import TurnExchange
@@ -41,14 +42,23 @@ class BaseClient(Generic[Http]):
     _http_type: type[Http]
 
     def __init__(
-        self, url: str | None = None, api_key: str | None = None, *, patience_s: float = 30, http: Http | None = None
+        self,
+        url: str | None = None,
+        api_key: str | None = None,
+        *,
+        patience_s: float = 30,
+        http: Http | None = None,
+        listener: Listener = lambda _: None,
     ) -> None:
-        """The defaults are CALLGATE_URL and CALLGATE_API_KEY. Faults in a row are retried for `patience_s`."""
+        """The defaults are CALLGATE_URL and CALLGATE_API_KEY. Faults in a row are retried for `patience_s`.
+
+        `listener` is shown each of the gateway's events as it is read, those of a resend too.
+        """
         address = httpx.URL(url or os.environ.get("CALLGATE_URL") or _DEFAULT_URL)
         if address.scheme not in ("http", "https") or not address.host:
             raise ValueError(f"the gateway's URL must look like {_DEFAULT_URL}")
         api_key = (api_key or os.environ.get("CALLGATE_API_KEY", "")).strip()
-        self._gateway = Gateway(address, {"Authorization": f"Bearer {api_key}"} if api_key else {}, patience_s)
+        self._gateway = Gateway(address, {"Authorization": f"Bearer {api_key}"} if api_key else {}, patience_s, listener)
         self._http: Http = http or self._http_type(timeout=_TIMEOUT, limits=_LIMITS)
         self._context: dict[str, str] = {}
 

@@ -1,7 +1,7 @@
 """The gateway's server-sent events, from bytes. Text is not split into lines, as a result may hold U+2028."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from callgate.client.results import Json
@@ -11,6 +11,9 @@ class Event(NamedTuple):
     name: str
     id: str
     data: Json
+
+
+Listener = Callable[[Event], None]
 
 
 class EventReader:

@@ -9,6 +9,7 @@ from typing import Any
 import httpx
 
 from callgate.client.errors import GatewayUnreachable, RequestRefused
+from callgate.client.events import Listener
 from callgate.client.results import Json
 
 _TRY_AGAIN = {502, 503, 504}
@@ -23,6 +24,7 @@ class Gateway:
     url: httpx.URL
     headers: dict[str, str] = field(repr=False)
     patience_s: float
+    listener: Listener
     has_answered: bool = False
 
 

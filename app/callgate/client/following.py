@@ -83,6 +83,7 @@ class Following(Exchange, ABC):
         return bool(self._options.get("resumable", True))
 
     def _take(self, event: Event) -> None:
+        self._gateway.listener(event)
         if event.id and event.id != "0":
             self._setbacks = 0
         self._last_id = event.id or self._last_id
