@@ -1,5 +1,6 @@
 """The commands and their flags. Each imports its own work, so that none waits for another's libraries."""
 
+import io
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -7,7 +8,7 @@ from typing import Annotated
 import typer
 
 from callgate.config import ConfigError
-from callgate.terminal.text import printable
+from callgate.terminal.text import CommandError, printable
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -58,8 +59,32 @@ def check(
         raise ConfigError(report.faults)
 
 
+@app.command()
+def call(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="A batch as JSON, or - for standard input.")],
+    url: Annotated[str | None, typer.Option(help="The gateway; else CALLGATE_URL, or http://127.0.0.1:8080.")] = None,
+    context: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="Whom the calls act for.")] = None,
+) -> None:
+    """Send a batch and draw the results as they come; JSON lines when piped. The key is CALLGATE_API_KEY."""
+    from callgate.cli.call import call
+
+    call(file, url, context or [])
+
+
+@app.command()
+def demo() -> None:
+    """Start a gateway on demo tools, and show each promise at work."""
+    from callgate.demo.tour import tour
+
+    raise typer.Exit(0 if tour() else 1)
+
+
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
     try:
         app(prog_name="callgate")
     except ConfigError as error:
         sys.exit("\n".join(map(printable, error.faults)))
+    except CommandError as error:
+        sys.exit(printable(str(error)))

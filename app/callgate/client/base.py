@@ -58,7 +58,8 @@ class BaseClient(Generic[Http]):
         if address.scheme not in ("http", "https") or not address.host:
             raise ValueError(f"the gateway's URL must look like {_DEFAULT_URL}")
         api_key = (api_key or os.environ.get("CALLGATE_API_KEY", "")).strip()
-        self._gateway = Gateway(address, {"Authorization": f"Bearer {api_key}"} if api_key else {}, patience_s, listener)
+        headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        self._gateway = Gateway(address, headers, patience_s, listener)
         self._http: Http = http or self._http_type(timeout=_TIMEOUT, limits=_LIMITS)
         self._context: dict[str, str] = {}
 

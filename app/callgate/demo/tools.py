@@ -51,7 +51,7 @@ _tide_answers = itertools.cycle([False, False, True])
 async def get_weather(city: Name) -> dict[str, Any]:
     """The temperature in a city. Tokyo takes 400 ms, Paris 600 and Lima 800."""
     await _world.work("get_weather", _CITY_S.get(city, 0.4))
-    return {"city": city, "celsius": _made_up(city, 30)}
+    return {"celsius": _made_up(city, 30)}
 
 
 async def get_tide(port: Name) -> dict[str, Any]:
@@ -59,7 +59,7 @@ async def get_tide(port: Name) -> dict[str, Any]:
     await _world.work("get_tide", 0.08)
     if not next(_tide_answers):
         raise TransientError("The tide gauge is busy.")
-    return {"port": port, "metres": _made_up(port, 50) / 10}
+    return {"metres": _made_up(port, 50) / 10}
 
 
 async def charge(cents: Cents) -> dict[str, Any]:
@@ -76,7 +76,7 @@ async def send_receipt(charge: Name) -> dict[str, Any]:
 
 async def refund(cents: Cents) -> dict[str, Any]:
     """Pay money back. It does so at once, but its answer comes after the timeout."""
-    await _world.work("refund", 2)
+    await _world.work("refund", 10)
     return {"refunded": cents}
 
 

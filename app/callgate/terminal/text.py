@@ -6,6 +6,10 @@ _UNWRAPPED = 10_000
 _JOINERS = "\u200c\u200d"  # invisible, but part of the spelling in several scripts
 
 
+class CommandError(Exception):
+    """A command cannot go on. Its text is all that the user is shown."""
+
+
 def printable(text: str) -> str:
     """One line, with each control character written as its escape."""
     if text.isprintable():

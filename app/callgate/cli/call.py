@@ -1,0 +1,83 @@
+"""`callgate call`: send a batch, and show its results as they come."""
+
+import json
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import httpx
+from rich.text import Text
+
+from callgate.cli.batch_file import read_batch
+from callgate.client import Client, GatewayUnreachable, RequestRefused
+from callgate.client.base import BatchOptions
+from callgate.client.events import Event, Listener
+from callgate.terminal.bars import duration
+from callgate.terminal.text import CommandError, open_console, printable
+from callgate.terminal.timeline import Timeline
+
+_MAX_ERRORS_SHOWN = 20
+
+
+def call(file: str, url: str | None, context: Sequence[str]) -> None:
+    """Raises `CommandError`, but never for a failed call."""
+    request = _Request(url, _pairs(context), *read_batch(file))
+    if sys.stdout.isatty():
+        _draw(request)
+    else:
+        for event in request.results():
+            print(json.dumps(event.data), flush=True)
+
+
+class _Request:
+    def __init__(
+        self, url: str | None, context: Mapping[str, str], calls: list[dict[str, Any]], options: BatchOptions
+    ) -> None:
+        self.calls, self.options = calls, options
+        self._url, self._context = url, context
+        self._latest: dict[int, Event] = {}
+        self._is_accepted = False
+
+    def results(self, on_progress: Listener = lambda _: None) -> Iterator[Event]:
+        """One for each call, though a resend after a lost worker answers some twice."""
+
+        def listen(event: Event) -> None:
+            self._is_accepted = True
+            if event.name == "result":
+                self._latest[event.data["index"]] = event
+            else:
+                on_progress(event)
+
+        try:
+            with Client(self._url, listener=listen).with_context(**self._context) as gate:
+                for result in gate.batch(self.calls, **self.options):
+                    yield self._latest.pop(result.index)
+        except RequestRefused as refusal:
+            mend = " (set CALLGATE_API_KEY)" if refusal.status == 401 else ""
+            raise CommandError(f"The gateway refused the batch with {refusal}{mend}") from None
+        except GatewayUnreachable as error:
+            resend = f'Calls may have run: send the batch again with "idempotency_key": "{error.idempotency_key}"'
+            mend = resend if self._is_accepted else "Start it with `callgate serve`, or name another with --url"
+            raise CommandError(f"{error}. {mend}") from None
+        except (ValueError, httpx.InvalidURL) as error:
+            raise CommandError(f"Cannot call the gateway: {error}. Check --url and the CALLGATE_ variables") from None
+
+
+def _draw(request: _Request) -> None:
+    console, timeline = open_console(), Timeline()
+    take = timeline.track(request.calls)
+    request.options["progress"] = True
+    with timeline.shown(console):
+        for event in request.results(take):
+            take(event)
+    failures = [(row.id, error["message"]) for row in timeline.rows if (error := row.error)]
+    for id, message in failures[:_MAX_ERRORS_SHOWN]:
+        console.print(Text.assemble((f"{printable(id)}: ", "bold red"), printable(message)))
+    took = duration(timeline.ended_ms)
+    console.print(f"{len(timeline.rows) - len(failures):,} succeeded, {len(failures):,} failed, in {took}")
+
+
+def _pairs(context: Sequence[str]) -> dict[str, str]:
+    if stray := [pair for pair in context if "=" not in pair]:
+        raise CommandError(f"--context: {stray[0]!r} has no value. Write NAME=VALUE, such as user=u7")
+    return dict(pair.split("=", 1) for pair in context)
