@@ -26,11 +26,17 @@ CHAT = {
         [entry(0, "x", "f", '{"a":"}{\\'), entry(0, arguments='"}'), entry(0, arguments='"}')],
         [("f", {"a": '}{"}'})],
     ),
-    "a surrogate pair split": ([entry(0, "x", "f", '{"a":"\ud83d'), entry(0, arguments='\ude00"}')], [("f", {"a": "😀"})]),
-    "one name twice, no id or index": ([entry(name="f", arguments=A), entry(name="f", arguments=B)], [("f", A), ("f", B)]),
+    "a surrogate pair split": (
+        [entry(0, "x", "f", '{"a":"\ud83d'), entry(0, arguments='\ude00"}')],
+        [("f", {"a": "😀"})],
+    ),
+    "one name twice, no id or index": (
+        [entry(name="f", arguments=A), entry(name="f", arguments=B)],
+        [("f", A), ("f", B)],
+    ),
     "two names, no id, one index": ([entry(0, "", "f", "{}"), entry(0, "", "g", "{}")], [("f", {}), ("g", {})]),
     "name restated after a placeholder": ([entry(0, None, "f", "{}"), entry(0, None, "f", A)], [("f", A)]),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize(("entries", "expected"), CHAT.values(), ids=CHAT)

@@ -88,7 +88,7 @@ class TurnExchange(Following):
         if "messages" not in done:
             raise self._unreachable("each worker that took this turn was lost")
         if self._format == "bedrock":
-            _decode_blobs(done["messages"])
+            decode_blobs(done["messages"])
         uncertain = self._doubted.union(done["uncertain"])
         return Turn(
             self._format,
@@ -111,7 +111,7 @@ class TurnExchange(Following):
         return self._upload.is_complete and super()._can_resume()
 
 
-def _decode_blobs(messages: list[Json]) -> None:
+def decode_blobs(messages: list[Json]) -> None:
     """boto3 takes bytes where the wire has base64."""
     for block in (block for message in messages for block in message["content"]):
         parts = [block, *block.get("toolResult", {}).get("content", [])]
