@@ -1,0 +1,22 @@
+# The configuration that docker-compose.yml and the Kubernetes manifests mount. Both set CALLGATE_REDIS_URL.
+clients:
+  agent: {api_key: "${AGENT_API_KEY}"}
+  ops: {api_key: "${ADMIN_API_KEY}", admin: true, tools: []}
+
+backends:
+  # Two of the demo's tools, to try the deployment with. Replace them with your own.
+  demo:
+    type: python
+    module: callgate.demo.tools
+    tools:
+      get_weather: {read_only: true}
+      charge:
+
+  # shop:
+  #   type: http
+  #   base_url: https://shop.internal
+  #   headers: {Authorization: "Bearer ${SHOP_TOKEN}"}
+  #   max_concurrency: 20
+  #   tools:
+  #     get_order: {method: GET, path: "/orders/{order_id}", read_only: true}
+  #     refund: {path: /refunds, key_from: [order_id]}

@@ -1,0 +1,11 @@
+# kubectl apply -k deploy, once the secret `callgate` exists. See docs/deployment.md.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - kubernetes/gateway.yaml
+  - kubernetes/redis.yaml
+images:
+  - {name: callgate, newName: registry.example.com/callgate, newTag: 0.1.0}
+configMapGenerator: # their names carry a hash, so a change rolls the pods
+  - {name: callgate, files: [callgate.yaml]}
+  - {name: callgate-redis, files: [redis.conf]}

@@ -1,0 +1,72 @@
+# docs/operations.md says what to do about each.
+groups:
+  - name: callgate
+    rules:
+      - alert: CallgateDown
+        expr: absent(up{job="callgate"} == 1)
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No gateway answers.
+
+      - alert: CallgateInstanceDown
+        expr: up{job="callgate"} == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} does not answer."
+
+      - alert: CallgateStoreFailing
+        expr: sum by (instance) (rate(callgate_store_errors_total[1m])) > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot use Redis, and refuses keyed writes."
+
+      - alert: CallgateUncertainWrite
+        expr: sum by (tool) (increase(callgate_uncertain_writes_total[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: A call of {{ $labels.tool }} failed, and may have run.
+
+      - alert: CallgateBackendDown
+        expr: min by (backend) (callgate_backend_up) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The backend {{ $labels.backend }} cannot be reached.
+
+      # A breaker stays open until a call probes it, so that of a tool which nobody calls is no news.
+      - alert: CallgateBreakerOpen
+        expr: |
+          max by (tool) (callgate_breaker_open) == 1
+          and sum by (tool) (rate(callgate_calls_total[5m])) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The breaker of {{ $labels.tool }} is turning calls away.
+
+      # Refusals and bad arguments are the model's business, and are left out.
+      - alert: CallgateCallsFailing
+        expr: |
+          sum by (tool) (rate(callgate_calls_total{outcome=~"timeout|transient|internal|outcome_unknown"}[5m]))
+          / sum by (tool) (rate(callgate_calls_total[5m])) > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the calls of {{ $labels.tool }} fail."
+
+      - alert: CallgateCallsWaiting
+        expr: histogram_quantile(0.95, sum by (tool, le) (rate(callgate_wait_seconds_bucket[5m]))) > 5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Calls of {{ $labels.tool }} wait over 5 s for their first attempt.
+
+      # 80% of the default limits.max_open_calls, for one worker to an instance.
+      - alert: CallgateNearlyFull
+        expr: max by (instance) (callgate_open_calls) > 8000
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} will soon refuse batches."

@@ -1,0 +1,115 @@
+# promtool test rules deploy/prometheus/alerts_test.yml
+# Each test has a series that must stay quiet.
+rule_files: [alerts.yml]
+
+tests:
+  - name: one gateway goes down, then the other
+    interval: 1m
+    input_series:
+      - {series: 'up{job="callgate", instance="a"}', values: 1 0x20}
+      - {series: 'up{job="callgate", instance="b"}', values: 1x10 0x10}
+    alert_rule_test:
+      - {eval_time: 4m, alertname: CallgateInstanceDown}
+      - {eval_time: 8m, alertname: CallgateDown}
+      - eval_time: 8m
+        alertname: CallgateInstanceDown
+        exp_alerts:
+          - exp_labels: {severity: warning, job: callgate, instance: a}
+            exp_annotations: {summary: a does not answer.}
+      - eval_time: 13m
+        alertname: CallgateDown
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations: {summary: No gateway answers.}
+
+  - name: a lasting outage of Redis, but not a blip
+    interval: 15s
+    input_series:
+      - {series: 'callgate_store_errors_total{instance="a"}', values: 0+3x20}
+      - {series: 'callgate_store_errors_total{instance="b"}', values: 0x13 40x6}
+    alert_rule_test:
+      - eval_time: 4m
+        alertname: CallgateStoreFailing
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a}
+            exp_annotations: {summary: "a cannot use Redis, and refuses keyed writes."}
+
+  - name: a single uncertain write, for a while
+    interval: 1m
+    input_series:
+      - {series: 'callgate_uncertain_writes_total{tool="refund"}', values: 0 0 1x30}
+      - {series: 'callgate_uncertain_writes_total{tool="charge"}', values: 4x32}
+    alert_rule_test:
+      - eval_time: 2m
+        alertname: CallgateUncertainWrite
+        exp_alerts:
+          - exp_labels: {severity: warning, tool: refund}
+            exp_annotations: {summary: "A call of refund failed, and may have run."}
+      - {eval_time: 20m, alertname: CallgateUncertainWrite}
+
+  - name: a backend that one gateway cannot reach
+    interval: 1m
+    input_series:
+      - {series: 'callgate_backend_up{backend="shop", instance="a"}', values: 0x5}
+      - {series: 'callgate_backend_up{backend="shop", instance="b"}', values: 1x5}
+      - {series: 'callgate_backend_up{backend="git", instance="a"}', values: 1 1 0 0 1}
+    alert_rule_test:
+      - eval_time: 3m
+        alertname: CallgateBackendDown
+        exp_alerts:
+          - exp_labels: {severity: critical, backend: shop}
+            exp_annotations: {summary: The backend shop cannot be reached.}
+
+  - name: an open breaker, unless its tool is idle
+    interval: 1m
+    input_series:
+      - {series: 'callgate_breaker_open{tool="search"}', values: 1x10}
+      - {series: 'callgate_breaker_open{tool="idle"}', values: 1x10}
+      - {series: 'callgate_calls_total{tool="search", outcome="circuit_open"}', values: 0+9x10}
+      - {series: 'callgate_calls_total{tool="idle", outcome="circuit_open"}', values: 9x10}
+    alert_rule_test:
+      - eval_time: 8m
+        alertname: CallgateBreakerOpen
+        exp_alerts:
+          - exp_labels: {severity: warning, tool: search}
+            exp_annotations: {summary: The breaker of search is turning calls away.}
+
+  - name: timeouts, but not a model's mistakes
+    interval: 1m
+    input_series:
+      - {series: 'callgate_calls_total{tool="search", outcome="ok"}', values: 0+90x20}
+      - {series: 'callgate_calls_total{tool="search", outcome="timeout"}', values: 0+10x20}
+      - {series: 'callgate_calls_total{tool="charge", outcome="schema"}', values: 0+50x20}
+    alert_rule_test:
+      - eval_time: 15m
+        alertname: CallgateCallsFailing
+        exp_alerts:
+          - exp_labels: {severity: warning, tool: search}
+            exp_annotations: {summary: 10% of the calls of search fail.}
+
+  - name: long waits
+    interval: 1m
+    input_series:
+      - {series: 'callgate_wait_seconds_bucket{tool="search", le="5.0"}', values: 0+50x20}
+      - {series: 'callgate_wait_seconds_bucket{tool="search", le="10.0"}', values: 0+100x20}
+      - {series: 'callgate_wait_seconds_bucket{tool="search", le="+Inf"}', values: 0+100x20}
+      - {series: 'callgate_wait_seconds_bucket{tool="charge", le="5.0"}', values: 0+99x20}
+      - {series: 'callgate_wait_seconds_bucket{tool="charge", le="+Inf"}', values: 0+100x20}
+    alert_rule_test:
+      - eval_time: 15m
+        alertname: CallgateCallsWaiting
+        exp_alerts:
+          - exp_labels: {severity: warning, tool: search}
+            exp_annotations: {summary: Calls of search wait over 5 s for their first attempt.}
+
+  - name: a gateway near its limit of open calls
+    interval: 1m
+    input_series:
+      - {series: 'callgate_open_calls{instance="a"}', values: 9000x5}
+      - {series: 'callgate_open_calls{instance="b"}', values: 7000x5}
+    alert_rule_test:
+      - eval_time: 3m
+        alertname: CallgateNearlyFull
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations: {summary: a will soon refuse batches.}

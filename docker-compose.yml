@@ -1,0 +1,74 @@
+# nginx in front of two gateways that share a Redis, with Prometheus and Grafana. See docs/deployment.md.
+name: callgate
+
+x-gateway: &gateway
+  build: .
+  restart: unless-stopped
+  init: true # reaps what MCP servers leave behind
+  read_only: true
+  tmpfs: [/tmp]
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+  stop_grace_period: 60s # longer than the drain
+  environment:
+    CALLGATE_REDIS_URL: redis://:${REDIS_PASSWORD:?set it in .env}@redis:6379/0
+    AGENT_API_KEY: ${AGENT_API_KEY:?set it in .env}
+    ADMIN_API_KEY: ${ADMIN_API_KEY:?set it in .env}
+    OTEL_EXPORTER_OTLP_ENDPOINT: ${OTEL_EXPORTER_OTLP_ENDPOINT:-}
+  volumes: ["./deploy/callgate.yaml:/etc/callgate/callgate.yaml:ro"]
+  networks: [default, store]
+  depends_on:
+    redis: {condition: service_healthy}
+
+services:
+  nginx:
+    image: nginx:1.28-alpine
+    restart: unless-stopped
+    stop_grace_period: 60s
+    ports: ["127.0.0.1:8080:8080"]
+    volumes: ["./deploy/nginx.conf:/etc/nginx/conf.d/default.conf:ro"]
+    depends_on: # it looks their addresses up once, as it starts
+      gateway-1: {condition: service_healthy, restart: true}
+      gateway-2: {condition: service_healthy, restart: true}
+
+  gateway-1: *gateway
+  gateway-2: *gateway
+
+  redis:
+    image: redis:7.4-alpine
+    restart: unless-stopped
+    command: [redis-server, /etc/redis.conf, --requirepass, "${REDIS_PASSWORD:?set it in .env}"]
+    environment:
+      REDISCLI_AUTH: ${REDIS_PASSWORD:?set it in .env}
+    volumes: ["./deploy/redis.conf:/etc/redis.conf:ro", "redis:/data"]
+    networks: [store]
+    healthcheck:
+      test: [CMD-SHELL, "redis-cli ping | grep -q PONG"]
+      interval: 2s
+      start_period: 60s
+
+  prometheus:
+    image: prom/prometheus:v3.5.0
+    restart: unless-stopped
+    ports: ["127.0.0.1:9090:9090"]
+    volumes: ["./deploy/prometheus:/etc/prometheus:ro", "prometheus:/prometheus"]
+
+  grafana:
+    image: grafana/grafana:12.1.0
+    restart: unless-stopped
+    ports: ["127.0.0.1:3000:3000"]
+    environment:
+      GF_SECURITY_ADMIN_PASSWORD: ${GRAFANA_PASSWORD:?set it in .env}
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/provisioning/dashboards/callgate.json
+    volumes:
+      - ./deploy/grafana/datasources:/etc/grafana/provisioning/datasources:ro
+      - ./deploy/grafana/dashboards:/etc/grafana/provisioning/dashboards:ro
+      - grafana:/var/lib/grafana
+
+networks:
+  store: {internal: true}
+
+volumes:
+  redis:
+  prometheus:
+  grafana:
