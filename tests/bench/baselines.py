@@ -14,7 +14,7 @@ import httpx
 import uvicorn
 from fastapi import FastAPI, Request, Response
 from pydantic import BaseModel
-from redis.asyncio import Redis
+from redis.asyncio import BlockingConnectionPool, Redis
 
 
 class Call(BaseModel):
@@ -30,7 +30,8 @@ class Batch(BaseModel):
 
 def obvious(backend_url, redis_url):
     """FastAPI, one shared httpx client, `gather`, and a SET NX and a SET for each call."""
-    app, http, redis = FastAPI(), httpx.AsyncClient(base_url=backend_url, trust_env=False), Redis.from_url(redis_url)
+    app, http = FastAPI(), httpx.AsyncClient(base_url=backend_url, trust_env=False)
+    redis = Redis.from_pool(BlockingConnectionPool.from_url(redis_url))
 
     async def run(call):
         key = f"obvious:{call.name}:{call.idempotency_key}"

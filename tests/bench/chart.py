@@ -27,7 +27,8 @@ def write(groups):
             parts += (
                 f'<text x="{_LEFT - 10}" y="{y + 20}" text-anchor="end">{name}</text>',
                 f'<rect{style} x="{_LEFT}" y="{y + 5}" width="{width}" height="20" rx="3"/>',
-                f'<text x="{_LEFT + width + 8}" y="{y + 20}">{rate:,.0f}<tspan class="soft" dx="10">{cpu_us:,.0f} µs</tspan></text>',
+                f'<text x="{_LEFT + width + 8}" y="{y + 20}">{rate:,.0f}',
+                f'<tspan class="soft" dx="10">{cpu_us:,.0f} µs</tspan></text>',
             )
             y += _ROW
         y += 12

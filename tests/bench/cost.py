@@ -51,8 +51,14 @@ def main():
 
 
 def best_concurrency(server, **load):
-    server.load(4, **load)  # warms it up
-    return max((1, 2, 4, 8, 16, 32, 64), key=lambda connections: server.load(connections, **load).rate)
+    """Doubles the connections until the rate has clearly fallen."""
+    server.load(2, **load)  # warms it up
+    rates = {}
+    for connections in (1, 2, 4, 8, 16, 32, 64):
+        rates[connections] = server.load(connections, **load).rate
+        if rates[connections] < 0.7 * max(rates.values()):
+            break
+    return max(rates, key=rates.get)
 
 
 def alternate(loads, rounds=ROUNDS):
