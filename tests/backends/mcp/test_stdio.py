@@ -28,6 +28,10 @@ async def test_without_structured_content_the_result_is_the_joined_text(scripted
     assert result == f"{TEXT['text']}\n{TEXT['text']}"
 
 
+async def test_structured_content_alone_is_a_result(scripted):
+    assert await (await scripted()).result(reply={"result": {"structuredContent": {"a": 1}}}) == {"a": 1}
+
+
 async def test_arguments_the_key_and_the_trace_reach_the_server(scripted, seen):
     arguments = {"none": None, "deep": [{"none": None}], "big": 2**64 + 1, "text": "a\n東京"}
     await (await scripted()).result(key="digest", trace=TRACE, **arguments)

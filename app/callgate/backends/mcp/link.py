@@ -107,12 +107,12 @@ class Link:
         return outcomes.of_error(error, exchange, attempt)
 
     async def _on_request(self, message: Any, send: Any) -> dict[str, Any]:
-        """The gateway's trace context replaces the SDK's, and a list is sifted before the SDK validates it."""
+        """The gateway's trace context replaces the SDK's, and what the SDK would refuse whole is seen to first."""
         meta = CURRENT.get().meta if message.method == "tools/call" else None
         result: dict[str, Any] = await send(message.with_meta(meta) if meta else message)
         if message.method == "tools/list":
             return self._listing.sift(result, message.context.protocol_version)
-        return result
+        return {"content": []} | result if "structuredContent" in result else result
 
     async def _on_message(self, message: types.ServerNotification | Exception) -> None:
         if isinstance(message, types.ToolListChangedNotification):

@@ -21,7 +21,7 @@ def of_result(result: dict[str, Any], limit: int) -> Outcome:
         message = "The tool asked for further input, which the gateway cannot give."
         return failure(Kind.INTERNAL, message, may_have_run=True)
     blocks: Sequence[Any] = result.get("content", [])
-    text, structured = joined_text(blocks), result.get("structuredContent")
+    text, structured = _joined_text(blocks), result.get("structuredContent")
     try:
         value, content = jsonio.dumps(text if structured is None else structured), jsonio.dumps(blocks)
     except ValueError as error:
@@ -34,7 +34,7 @@ def of_result(result: dict[str, Any], limit: int) -> Outcome:
     return Outcome(value, content=content)
 
 
-def joined_text(blocks: Sequence[Any]) -> str:
+def _joined_text(blocks: Sequence[Any]) -> str:
     return "\n".join(block["text"] for block in blocks if block["type"] == "text")
 
 
