@@ -1,0 +1,121 @@
+"""/ui in a real browser."""
+
+import json
+
+import pytest
+from playwright.async_api import async_playwright, expect
+
+from tests.support.gateways import call
+from tests.support.redis_server import RedisServer
+from tests.support.system import program
+
+MARKUP = "<img src=x onerror=alert(1)></script><b>&amp;"
+
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture
+async def visit(stack):
+    """Opens a gateway's page. The test fails if a script throws, breaks the policy, or asks anything elsewhere."""
+    chromium = program("chromium")
+    playwright = await stack.enter_async_context(async_playwright())
+    browser = await stack.enter_async_context(await playwright.chromium.launch(executable_path=chromium))
+    page, faults = await browser.new_page(), []
+    page.on("pageerror", lambda error: faults.append(error))
+    page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
+
+    async def visit(gateway, fragment=""):
+        page.on("request", lambda request: request.url.startswith(gateway.url) or faults.append(request.url))
+        await page.goto(f"{gateway.url}/ui{fragment}")
+        return page
+
+    yield visit
+    assert faults == []
+
+
+async def test_a_running_batch_of_another_worker_is_drawn_live(visit, start, backend, on_redis):
+    one, other = [await start(backends=backend.config(max_concurrency=4), **on_redis) for _ in range(2)]
+    answer = {"hold": True, "body": json.dumps({"id": 2**64 + 1})}
+    stream = await one.stream(
+        call("first", "read", [503, answer]), call("second", "write", "hold", depends_on=["first"])
+    )
+    await backend.reached("first", times=2)
+    page = await visit(other, f"#?batch={stream.batch_id}")
+    rows = page.locator("a.row")
+    await expect(rows.locator(".pill")).to_have_text(["open", "open"])
+    await expect(page.locator("#batches a")).to_contain_text("running")
+    await expect(page.locator(".meter")).to_have_text("1 of 4 at once")
+
+    backend.release("first")
+    await expect(rows.locator(".pill")).to_have_text(["ok", "open"])
+    await expect(rows.first.locator(".attempt")).to_have_class(["attempt bad", "attempt good"])
+    backend.release("second")
+    await expect(page.locator("#batch .heading .pill")).to_have_text("2 ok")
+    earlier, later = [await bar.bounding_box() for bar in await rows.locator(".attempt.good").all()]
+    assert earlier["x"] < later["x"]
+
+    await rows.last.click()
+    await expect(page.locator(".details")).to_contain_text("Waited forfirst")
+    await rows.first.click()
+    await expect(page.locator(".details pre")).to_contain_text(str(2**64 + 1))
+
+
+async def test_markup_is_shown_as_text(visit, start, backend):
+    gateway = await start(backends=backend.config({"write": {"description": MARKUP}}))
+    await gateway.batch(
+        call(MARKUP, "write", {"status": 409, "body": MARKUP}, key="k"),
+        call("result", "write", {"body": MARKUP, "type": "text/html"}),
+        call("name", MARKUP),
+    )
+    page = await visit(gateway)
+    for place in "#backends", "#uncertain", "a.row >> nth=0", "a.row >> nth=2":
+        await expect(page.locator(place)).to_contain_text(MARKUP)
+    for row, call_id in enumerate([MARKUP, "result"]):
+        await page.locator("a.row").nth(row).click()
+        await expect(page.locator(".details dd").first).to_have_text(call_id)
+        await expect(page.locator(".details pre")).to_contain_text(MARKUP)
+    await page.get_by_label("Key digest").fill("<img src=x>")
+    await page.get_by_role("button", name="Look up").click()
+    await expect(page.get_by_role("dialog")).to_contain_text("<img src=x>key_digest: must be")
+    await expect(page.locator("img, b")).to_have_count(0)
+
+
+async def test_an_admin_signs_in_and_frees_an_uncertain_write(visit, start, backend):
+    clients = {"agent": {"api_key": "agent-key"}, "ops": {"api_key": "clé-鍵", "admin": True}}
+    gateway = await start(backends=backend.config(), clients=clients)
+    refund, agent = call("refund", "write", [502, "ok"], key="order-7"), {"Authorization": "Bearer agent-key"}
+    digest = (await gateway.one(refund, headers=agent))["key_digest"]
+    page = await visit(gateway)
+    for key, refusal in ("wrong", "holds no key"), ("agent-key", "admin: true"), ("clé-鍵", ""):
+        await expect(page.locator("#status")).to_be_hidden()
+        await page.get_by_label("Admin key").fill(key)
+        await page.get_by_role("button", name="Open").click()
+        await expect(page.locator("#refusal")).to_contain_text(refusal)
+
+    await page.locator("#uncertain a").click()
+    dialog = page.get_by_role("dialog")
+    await expect(dialog).to_contain_text(digest)
+    await dialog.get_by_role("checkbox").check()
+    await dialog.get_by_role("button", name="Free this key").click()
+    await expect(dialog).to_contain_text("Freed")
+    await dialog.get_by_role("button", name="Close").click()
+    await expect(page.locator("#uncertain")).to_contain_text("None")
+    assert (await gateway.one(refund, headers=agent))["status"] == "ok"
+
+    await page.get_by_role("button", name="Forget key").click()
+    await expect(page.get_by_label("Admin key")).to_be_visible()
+
+
+async def test_without_redis_it_does_not_claim_that_all_is_well(visit, start, backend, tmp_path):
+    with RedisServer(tmp_path) as redis:
+        gateway = await start(backends=backend.config(), redis_url=redis.url)
+    page = await visit(gateway)
+    await expect(page.locator(".tile strong")).to_have_text(["Down", "1 of 1", "0", "?"])
+    await expect(page.locator("#uncertain")).to_contain_text("Not known")
+
+
+async def test_the_page_needs_no_key_and_allows_only_its_own_script(start):
+    response = await (await start(clients={"ops": {"api_key": "ops-key"}})).http.get("/ui")
+    policy = dict(part.split(" ", 1) for part in response.headers["Content-Security-Policy"].split("; "))
+    assert (response.status_code, policy["default-src"], policy["frame-ancestors"]) == (200, "'none'", "'none'")
+    assert [source[:8] for source in policy["script-src"].split()] == ["'sha256-"]
