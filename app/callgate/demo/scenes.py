@@ -91,11 +91,11 @@ def breaker(stage: Stage) -> None:
 
 def shared_limit(stage: Stage) -> None:
     """A backend's limit holds over all batches
-    Search allows three calls at once. Two agents each send it eight."""
-    searches = [call(str(n), "search", query=f"page {n}") for n in range(8)]
-    with stage.drawing(700, Lanes):
-        results = stage.run_together(searches, searches)
-    _check_peak(stage, results, calls=16, limit=3)
+    Search allows three calls at once. Two agents each send it four."""
+    batches = ([call(f"{agent}{n}", "search", query=f"page {n}") for n in range(1, 5)] for agent in "AB")
+    with stage.drawing(400):
+        results = stage.run_together(*batches)
+    _check_peak(stage, results, calls=8, limit=3)
 
 
 def order(stage: Stage) -> None:

@@ -58,16 +58,20 @@ class Timeline:
 
     @contextlib.contextmanager
     def shown(self, console: Console) -> Iterator[None]:
-        """Draw it as it goes on, and leave it whole at the end."""
+        """Draw it as it goes on, and leave it whole at the end, also if that is an error."""
 
         def frame() -> Group:
             return self._draw(self.now_ms, console.width, console.height - 2)
 
         live = Live(console=console, get_renderable=frame, transient=True, refresh_per_second=_FRAMES_A_SECOND)
-        with live if console.is_interactive else contextlib.nullcontext():
-            self._began = time.monotonic()
-            yield
-        console.print(self._draw(self.ended_ms, console.width, len(self.rows)))
+        try:
+            with live if console.is_interactive else contextlib.nullcontext():
+                self._began = time.monotonic()
+                yield
+        finally:
+            if any(row.result or row.attempts for row in self.rows):
+                end_ms = self.ended_ms if all(row.result for row in self.rows) else self.now_ms
+                console.print(self._draw(end_ms, console.width, len(self.rows)))
 
     def lines(self, now_ms: float, height: int) -> Iterator[Line]:
         """Where there are more than fit, they follow the first call that is still open."""
