@@ -1,0 +1,49 @@
+"""The README's quick start and the API page's example, run as they are written."""
+
+import asyncio
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from callgate import demo
+from tests.support.gateways import LocalGateway
+from tests.support.system import program
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def block(page, language, start=""):
+    return re.search(rf"```{language}\n({start}.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
+
+
+async def curl(page, config):
+    program("curl")
+    async with LocalGateway(config) as gateway:
+        command = block(page, "sh", "curl").replace("localhost:8080", f"--noproxy '*' {gateway.url}")
+        process = await asyncio.create_subprocess_shell(command, stdout=asyncio.subprocess.PIPE)
+        return (await process.communicate())[0].decode()
+
+
+async def test_the_quick_start(tmp_path):
+    (tmp_path / "my_tools.py").write_text(block("README.md", "python"))
+    (tmp_path / "callgate.yaml").write_text(block("README.md", "yaml"))
+    shown = ".*".join(map(re.escape, block("README.md", "text").split("…")))
+    assert re.fullmatch(shown + "\n", await curl("README.md", tmp_path / "callgate.yaml"))
+
+
+async def test_the_example_batch():
+    done = (await curl("docs/api.md", demo.CONFIG)).rpartition("data: ")[2]
+    assert json.loads(done).items() >= {"succeeded": 3, "failed": 0}.items()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / (path or page.name)
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
