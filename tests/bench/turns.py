@@ -57,8 +57,10 @@ def is_reading_linear():
     growths = []
     for format in FORMATS:
         bodies = [body_with_an_argument_of(size, format) for size in (MB, 10 * MB)]
-        small = statistics.median(reading_s(format, *bodies[0]) for _ in range(5))
-        large = min(reading_s(format, *bodies[1]) for _ in range(2))
+        for _ in range(3):  # a busy machine can spoil one try, while quadratic reading would fail them all
+            before, large, after = (reading_s(format, *bodies[size]) for size in (0, 1, 0))
+            if large <= MAX_GROWTH * (small := (before + after) / 2):
+                break
         growths.append(large / small)
         print(f"{format:17} 1 MB in {small:.3f} s, 10 MB in {large:.2f} s of CPU: {growths[-1]:.1f} times")
     return max(growths) <= MAX_GROWTH

@@ -53,6 +53,11 @@ async def test_a_refused_request_raises_with_the_cause(gate):
     assert refusal.value.status == 422
 
 
+async def test_a_key_that_fits_no_header_is_refused_at_once(gate):
+    with pytest.raises(ValueError, match="holds a character that a header cannot"):
+        await gate.batch([], idempotency_key="a\nb")
+
+
 async def test_key_and_context_say_who_is_calling(start, backend, connect, monkeypatch):
     tools = {"write": {"bind": {"user": "{context.user}", "team": "{context.team}"}}, "hidden": {}}
     clients = {"agent": {"api_key": "k" * 32, "tools": ["write"]}}

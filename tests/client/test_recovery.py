@@ -137,6 +137,19 @@ async def test_a_drained_workers_batch_is_finished_on_another(start, on_redis, b
     await outlast(await connect(balancer.url).batch(CALLS), backend, drain)
 
 
+async def test_a_turn_outlasts_its_worker(start, start_process, on_redis, backend, balance, connect):
+    config = {"backends": backend.config(TOOLS), "lease_ms": 600, **on_redis}
+    doomed = await start_process(**config)
+    balancer = await balance(doomed, await start(**config))
+    events = stream("gemini", ("w", "write", {"tag": "w", "script": "hold"}), ("r", "read", {"script": ["hold", "ok"]}))
+    running = asyncio.create_task(connect(balancer.url).turn("gemini", iter(events)))
+    await backend.reached(times=2)
+    doomed.kill()
+    turn = await running
+    assert [(result.id, result.error.kind) for result in turn.uncertain] == [("w", "outcome_unknown")]
+    assert (turn.results[1].ok, len(turn.messages[-1]["parts"]), backend.count("w")) == (True, 2, 1)
+
+
 async def test_a_resent_write_that_cannot_reach_its_key_may_have_run(pair, start, backend, balance, connect):
     storeless = await start(backends=backend.config(TOOLS), redis_url=f"redis://127.0.0.1:{free_port()}")
     balancer = await balance(pair[0], storeless)

@@ -5,6 +5,7 @@ import base64
 import json
 import re
 import subprocess
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
@@ -58,8 +59,13 @@ def _adapter(item_type):
 
 
 def check(item_type, items, extra="forbid"):
-    adapter = _adapter(item_type)
-    adapter.dump_json(adapter.validate_python(items, extra=extra), warnings=False)  # iterables are checked as read
+    _exhaust(_adapter(item_type).validate_python(items, extra=extra))
+
+
+def _exhaust(value):
+    """Pydantic checks an iterable only as it is read."""
+    for child in value.values() if isinstance(value, dict) else value if isinstance(value, list | Iterator) else ():
+        _exhaust(child)
 
 
 def check_messages(format, messages, extra="forbid"):
@@ -137,6 +143,20 @@ async def test_each_form_that_an_sdk_gives_is_the_same_turn(gateway, replay, for
     assert (await asyncio.to_thread(HELPERS[format], take)).messages == (await plain_turn(format)).messages
 
 
+@pytest.mark.parametrize(
+    "dump", [lambda it: it, genai.types.GenerateContentResponse.model_dump], ids=["as is", "dumped"]
+)
+async def test_a_whole_gemini_response_keeps_its_signature(gateway, dump):
+    part = stream("gemini", CALLS[0])[-2]["candidates"][0]["content"]["parts"][0]
+    response = {
+        "createTime": "2026-01-01T00:00:00Z",
+        "candidates": [{"content": {"parts": [part]}, "finishReason": "STOP"}],
+    }
+    async with callgate.AsyncClient() as gate:
+        turn = await gate.turn("gemini", dump(genai.types.GenerateContentResponse.model_validate(response)))
+    assert (turn.messages[0]["parts"], turn.results[0].result, turn.stop_reason) == ([part], "晴れ", "STOP")
+
+
 @pytest.mark.parametrize("format", HELPERS)
 async def test_a_helpers_snapshots_are_not_uploaded(replay, format):
     replay.calls = [("call_1", "charge", {"note": "SNAPSHOT", "padding": "." * 100})]
@@ -188,3 +208,9 @@ def test_an_image_fits_the_sdks_types(format):
 @every_sample
 def test_the_messages_of_every_labelled_turn_fit_the_sdks_types(sample):
     check_messages(sample.format, sample.read().summary()["messages"], extra="ignore")
+
+
+@pytest.mark.parametrize("format", ["openai-chat", "anthropic"])
+def test_the_check_sees_a_fault_inside_a_message(format):
+    with pytest.raises(ValueError, match="validation error"):
+        check_messages(format, [{"role": "assistant", "content": [{"type": "text", "text": 7}]}])

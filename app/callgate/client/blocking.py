@@ -71,7 +71,7 @@ class Batch:
         self._http = http
         self._exchange = exchange
         self._steps = _carry(http, exchange)
-        next(self._steps)
+        self._advance()
 
     @property
     def id(self) -> str:
@@ -79,13 +79,13 @@ class Batch:
         return self._exchange.batch_id
 
     def __iter__(self) -> Iterator[Result]:
-        while self._exchange.fresh or self._exchange.goes_on(next(self._steps, False)):
+        while self._exchange.fresh or self._advance():
             if self._exchange.fresh:
                 yield self._exchange.fresh.popleft()
 
     def wait(self) -> list[Result]:
         """Every call's result, in call order."""
-        for _ in self:
+        while self._advance():
             pass
         return self._exchange.results
 
@@ -93,6 +93,9 @@ class Batch:
         """Have the open calls answered `cancelled`. A running write is left to finish."""
         _finish(self._http, self._exchange.cancellation())
         self._exchange.is_cancelled = True
+
+    def _advance(self) -> bool:
+        return self._exchange.goes_on(next(self._steps, False))
 
 
 def _carry(http: httpx.Client, exchange: Exchange) -> Iterator[bool]:

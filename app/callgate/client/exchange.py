@@ -55,6 +55,8 @@ class Exchange:
 
     def end(self, error: httpx.TransportError | None = None) -> None:
         """The response has ended, or failed. Raises `GatewayError` unless there is an answer or a next try."""
+        if isinstance(error, httpx.LocalProtocolError):  # its own words would show the key
+            raise ValueError("the API key or the idempotency key holds a character that a header cannot") from None
         if error:
             self._try_again(f"{type(error).__name__}: {error}")
         elif self._response.status_code in _TRY_AGAIN:

@@ -5,6 +5,7 @@ import base64
 import inspect
 import json
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Mapping
+from datetime import datetime
 from typing import Any
 
 OnEvent = Callable[[Any], Any]
@@ -96,6 +97,8 @@ def _is_added(format: str, kind: str) -> bool:
 def _plain(value: Any) -> Any:
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()
+    if isinstance(value, datetime):
+        return value.isoformat()
     if hasattr(value, "model_dump"):
         return value.model_dump(mode="json", by_alias=True, exclude_unset=True, warnings=False)
     raise TypeError(f"a provider's event cannot hold {type(value).__name__}")

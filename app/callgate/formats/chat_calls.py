@@ -10,7 +10,7 @@ from callgate.formats.values import Json, identifier, member
 _SIGNATURES = ("extra_content", "thought_signature", "reasoning_opaque", "thinking_blocks", "provider_specific_fields")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Entry:
     """A whole call, or a fragment of one."""
 

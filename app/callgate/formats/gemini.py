@@ -100,11 +100,15 @@ def _as_on_the_wire(value: Any) -> Any:
         return [_as_on_the_wire(item) for item in value]
     if not isinstance(value, dict):
         return value
-    named = ((_camel_case(name), it) for name, it in value.items() if it is not None)
-    return {name: it if name in _USERS_OWN else _as_on_the_wire(it) for name, it in named}
+    named = {_camel_case(name): it for name, it in value.items() if it is not None}
+    return {
+        name: it if isinstance(it, str) or name in _USERS_OWN else _as_on_the_wire(it) for name, it in named.items()
+    }
 
 
 def _camel_case(name: str) -> str:
+    if "_" not in name:
+        return name
     first, *rest = name.split("_")
     return first + "".join(map(str.capitalize, rest))
 

@@ -139,7 +139,8 @@ class OpenAIChat(Reader):
             self._legacy_call.append(name, member(call, name, str))
 
     def _read_delta(self, delta: Json) -> None:
-        self._read_words(delta)
+        if delta.keys() != {"tool_calls"}:
+            self._read_words(delta)
         for detail in objects(delta, "reasoning_details"):
             self._read_detail(stated(detail))
         touched = [draft for entry in objects(delta, "tool_calls") if (draft := self._read_entry(Entry.of(entry)))]
