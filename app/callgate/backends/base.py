@@ -1,5 +1,6 @@
 """What the registry and the dispatcher ask of a backend."""
 
+import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from callgate.config import Config
 from callgate.config.backends import ToolConfig
 from callgate.config.policy import Policy
 from callgate.model import Error, Kind, Outcome
+from callgate.tasks import spawn
 
 
 @dataclass(slots=True)
@@ -19,14 +21,12 @@ class Attempt:
     idempotency_key: str | None
     trace: Mapping[str, str]
     """W3C trace context headers."""
+    lingering: asyncio.Future[Outcome] | None = None
+    """Work that may outlast the attempt. It keeps the attempt's place under the backend's limits until it ends."""
 
 
 Send = Callable[[Attempt], Coroutine[Any, Any, Outcome]]
-"""Makes one attempt, and never a second on its own.
-
-It is cancelled at the attempt's timeout. If the work cannot be stopped, it should return only once that has ended,
-since the attempt holds its place under the backend's limits until then.
-"""
+"""Makes one attempt, and never a second on its own. It is cancelled at the timeout, and must then end at once."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +76,20 @@ class Backend(ABC):
 
     async def close(self) -> None:  # noqa: B027
         """Release connections and child processes."""
+
+
+async def at_arms_length(send: Send, attempt: Attempt) -> Outcome:
+    """Makes a `Send` of code that may be slow to stop, or never stop: it runs as a task of its own."""
+    work = attempt.lingering = spawn(send(attempt))
+    try:
+        await asyncio.wait([work])
+    finally:
+        work.cancel()
+    return crashed(asyncio.CancelledError()) if work.cancelled() else work.result()
+
+
+def crashed(error: BaseException) -> Outcome:
+    return failure(Kind.INTERNAL, "The tool crashed.", may_have_run=True, cause=type(error).__name__)
 
 
 def failure(kind: Kind, message: str, *, may_have_run: bool, cause: str | None = None) -> Outcome:

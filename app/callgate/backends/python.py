@@ -17,7 +17,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from callgate import jsonio
-from callgate.backends.base import Attempt, Backend, Catalog, Operation, Send, failure, too_large
+from callgate.backends.base import Attempt, Backend, Catalog, Operation, Send, at_arms_length, failure, too_large
 from callgate.config import Config
 from callgate.config.backends import PythonConfig, ToolConfig
 from callgate.errors import ToolError, TransientError
@@ -53,7 +53,7 @@ class PythonBackend(Backend):
 
         def prepare(arguments: dict[str, Any], _: Mapping[str, str]) -> Send:
             signature.convert(arguments)
-            return functools.partial(self._send, function, signature, arguments)
+            return functools.partial(at_arms_length, functools.partial(self._send, function, signature, arguments))
 
         description = tool.description or inspect.getdoc(function) or ""
         return Operation(name, description, tool.input_schema or signature.schema, prepare, tool)

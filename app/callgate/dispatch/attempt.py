@@ -1,40 +1,23 @@
-"""One attempt under its timeout, which holds even if the tool ignores being cancelled."""
+"""One attempt under its timeout."""
 
 import asyncio
 
-from callgate.backends.base import Attempt, Send, failure
+from callgate.backends.base import Attempt, Send, crashed, failure
 from callgate.model import Kind, Outcome
 from callgate.store.limits import Hold
-from callgate.tasks import spawn
 
 
 async def make_attempt(send: Send, attempt: Attempt, timeout_ms: int, hold: Hold | None) -> Outcome:
     """`hold` is released when the work has really ended, which may be long after this returns."""
-    loop = asyncio.get_running_loop()
-    over: asyncio.Future[Outcome] = loop.create_future()
-
-    def time_out() -> None:
-        if not over.done():
-            over.set_result(
-                failure(Kind.TIMEOUT, f"The tool gave no answer within {timeout_ms} ms.", may_have_run=True)
-            )
-
-    def ended(work: asyncio.Future[Outcome]) -> None:
-        if hold:
-            hold.release(used=True)
-        crash = asyncio.CancelledError() if work.cancelled() else work.exception()
-        if not over.done():
-            over.set_result(_crashed(crash) if crash else work.result())
-
-    work = spawn(send(attempt))
-    work.add_done_callback(ended)
-    timer = loop.call_later(timeout_ms / 1000, time_out)
     try:
-        return await over
+        async with asyncio.timeout(timeout_ms / 1000):
+            return await send(attempt)
+    except TimeoutError:
+        return failure(Kind.TIMEOUT, f"The tool gave no answer within {timeout_ms} ms.", may_have_run=True)
+    except Exception as error:
+        return crashed(error)
     finally:
-        timer.cancel()
-        work.cancel()
-
-
-def _crashed(crash: BaseException) -> Outcome:
-    return failure(Kind.INTERNAL, "The tool crashed.", may_have_run=True, cause=type(crash).__name__)
+        if hold and attempt.lingering and not attempt.lingering.done():
+            attempt.lingering.add_done_callback(lambda _: hold.release(used=True))
+        elif hold:
+            hold.release(used=True)

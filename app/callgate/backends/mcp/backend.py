@@ -9,7 +9,7 @@ from typing import Any
 from mcp import types
 from mcp.client._transport import Transport
 
-from callgate.backends.base import Attempt, Backend, Catalog, Operation, Send
+from callgate.backends.base import Attempt, Backend, Catalog, Operation, Send, at_arms_length
 from callgate.backends.http.encoding import header_value
 from callgate.backends.imports import Importer, Offer
 from callgate.backends.mcp import KEY_META, http, outcomes, stdio
@@ -86,7 +86,7 @@ class McpBackend(Backend):
 
     def _prepare(self, tool: str, arguments: dict[str, Any], context: Mapping[str, str]) -> Send:
         headers = {name: header.fill(context, write=header_value) for name, header in self._call_headers.items()}
-        return partial(self._send, tool, arguments, headers)
+        return partial(at_arms_length, partial(self._send, tool, arguments, headers))
 
     async def _send(self, tool: str, arguments: dict[str, Any], headers: dict[str, str], attempt: Attempt) -> Outcome:
         patience_s = min(_RECONNECT_S, attempt.policy.timeout_ms / 2000)  # a timeout would say that it may have run
