@@ -86,6 +86,11 @@ def test_an_image_is_passed_on_where_the_provider_takes_it(format):
     assert ("[image left out: image/png]" if format == "openai-chat" else "UE5HIQ==") in last
 
 
+def test_a_made_up_name_is_replayed_in_a_form_that_bedrock_takes():
+    turn, _ = messages("bedrock", OUTCOMES[1], calls=[("x", "tools.get weather", {})])
+    assert turn["content"][-1]["toolUse"]["name"] == "tools_get_weather"
+
+
 def test_a_cut_call_is_replayed_with_arguments_that_a_request_takes():
     turn, result = read_events("openai-chat", chunk(entry(0, "x", "f", '{"amount":12'))).summary()["messages"]
     assert turn["tool_calls"][0]["function"] == {"name": "f", "arguments": "{}"}

@@ -1,5 +1,6 @@
 """Amazon Bedrock Converse, with its stream's events already decoded. Binary values are base64, as on the wire."""
 
+import re
 from collections.abc import Sequence
 
 from callgate.formats.answers import Answer
@@ -8,6 +9,7 @@ from callgate.formats.reader import Draft
 from callgate.formats.values import Growing, Json, identifier, member, objects, stated
 
 _EVENTS = {"messageStart", "contentBlockStart", "contentBlockDelta", "contentBlockStop", "messageStop"}
+_NOT_IN_A_NAME = re.compile(r"[^a-zA-Z0-9_-]")
 
 
 class Bedrock(BlockReader):
@@ -81,8 +83,9 @@ class Bedrock(BlockReader):
     def _replay(self, block: Block) -> Json | None:
         body = block.body.joined()
         if draft := block.draft:
+            name = _NOT_IN_A_NAME.sub("_", draft.replayed_name)[:64]  # a model can make up one that Bedrock refuses
             # A client's call may come with `type: "tool_use"`, which a request's own enum lacks.
-            call = {"toolUseId": draft.taken.id, "name": draft.replayed_name, "input": draft.taken.arguments}
+            call = {"toolUseId": draft.taken.id, "name": name, "input": draft.taken.arguments}
             return {"toolUse": stated(body, "type") | call}
         if not block.kind:
             return body if str(body.get("text", body)).strip() else None
