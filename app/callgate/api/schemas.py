@@ -96,6 +96,8 @@ class Done(Shape):
     """Of a turn: the calls named in `local`."""
     unhandled: list[dict[str, Any]] | None = None
     """Of a turn: items that need the caller's own answer."""
+    uncertain: list[str] | None = None
+    """Of a turn: the ids of the writes that failed but may have run."""
 
 
 class BatchState(Done):
