@@ -1,6 +1,7 @@
 """The commands and their flags. Each imports its own work, so that none waits for another's libraries."""
 
 import io
+import signal
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -76,6 +77,7 @@ def demo() -> None:
     """Start a gateway on demo tools, and show each promise at work."""
     from callgate.demo.tour import tour
 
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that its gateway is ended too
     raise typer.Exit(0 if tour() else 1)
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import signal
 import subprocess
 import sys
 import threading
@@ -22,7 +21,6 @@ def demo_gateway() -> Iterator[str]:
     """Gives its URL. Raises `CommandError`."""
     command = [sys.executable, "-P", "-m", "callgate", "serve", "--demo", "--port", "0"]
     env = {name: value for name, value in os.environ.items() if not name.upper().startswith(_SETTINGS)}
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the gateway is ended too
     with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
         ready: Future[str] = Future()
         reader = threading.Thread(target=_read_log, args=(process.stdout, ready))

@@ -37,7 +37,7 @@ SCENES: Sequence[Scene] = (
 )
 _READING_S = 0.25
 _TIMEOUT_S = 30
-_CURL = """curl -N http://127.0.0.1:8080/v1/batches -d '{"calls": [
+CURL = """curl -N http://127.0.0.1:8080/v1/batches -d '{"calls": [
   {"id": "a", "name": "get_weather", "arguments": {"city": "Lima"}},
   {"id": "b", "name": "get_weather", "arguments": {"city": "Tokyo"}}]}'"""
 
@@ -75,7 +75,7 @@ def _invite(console: Console) -> None:
     program = "callgate" if shutil.which("callgate") else f"{shlex.quote(python)} -m callgate"
     for step, command in (
         ("Serve the same tools:", f"{program} serve --demo"),
-        ("Call them from another terminal, and watch at http://127.0.0.1:8080/ui:", _CURL),
+        ("Call them from another terminal, and watch at http://127.0.0.1:8080/ui:", CURL),
     ):
         console.print(f"\n{step}\n")
         for line in command.splitlines():
