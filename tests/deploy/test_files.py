@@ -1,0 +1,84 @@
+"""The files that need a Docker engine or a cluster to run: what they mount is run, and they are held to each other."""
+
+import re
+import tomllib
+
+import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+from ruamel.yaml import YAML
+
+from callgate.config import load_config
+from tests.support.gateways import LocalGateway, call
+from tests.support.system import eventually, free_port, program
+
+EXIT_AFTER_DRAIN_S = 15
+
+
+@pytest.fixture
+def config(deploy, monkeypatch):
+    monkeypatch.setenv("AGENT_API_KEY", "agent-key")
+    monkeypatch.setenv("ADMIN_API_KEY", "admin-key")
+    return load_config(deploy / "callgate.yaml")
+
+
+@pytest.fixture
+def services(deploy):
+    return YAML(typ="safe").load(deploy.parent / "docker-compose.yml")["services"]
+
+
+async def test_the_example_configuration_serves_an_agent_and_an_admin(config, stack):
+    gateway = await stack.enter_async_context(LocalGateway(config))
+    agent, admin = ({"Authorization": f"Bearer {key}"} for key in ("agent-key", "admin-key"))
+    charge = {"id": "a", "name": "charge", "arguments": {"cents": 900}}
+    assert (await gateway.one(charge, headers=agent))["status"] == "ok"
+    assert (await gateway.one(charge, headers=admin))["error"]["kind"] == "not_found"
+    assert (await gateway.http.get("/v1/status", headers=admin)).status_code == 200
+
+
+async def test_the_shipped_redis_keeps_a_key_through_a_kill(deploy, serve, start, backend, tmp_path, capsys):
+    port = free_port()
+    command = program("redis-server"), deploy / "redis.conf", "--bind", "127.0.0.1", "--port", port, "--dir", tmp_path
+    redis = await serve(port, *command)
+    gateway = await start(backends=backend.config(), redis_url=f"redis://127.0.0.1:{port}")
+    assert (await gateway.one(call("a", key="k")))["status"] == "ok"
+    redis.kill()
+    await redis.wait()
+    await serve(port, *command)
+
+    async def is_answered_ok():
+        return (await gateway.one(call("a", key="k")))["status"] == "ok"
+
+    await eventually(is_answered_ok)
+    assert backend.count() == 1
+    assert "store.evicts" not in capsys.readouterr().err
+
+
+def test_a_gateway_is_given_longer_to_stop_than_it_drains(deploy, config, services):
+    pod = next(YAML(typ="safe").load_all(deploy / "kubernetes/gateway.yaml"))["spec"]["template"]["spec"]
+    pre_stop_s = int(pod["containers"][0]["lifecycle"]["preStop"]["exec"]["command"][1])
+    assert pod["terminationGracePeriodSeconds"] - pre_stop_s >= config.drain_s + EXIT_AFTER_DRAIN_S
+    assert int(services["gateway-1"]["stop_grace_period"].removesuffix("s")) >= config.drain_s + EXIT_AFTER_DRAIN_S
+
+
+def test_compose_has_no_default_secret_and_publishes_no_redis(services):
+    assert set(re.findall(r"\$\{\w+(?:PASSWORD|KEY)(..)", str(services))) == {":?"}
+    published = {name: service["ports"] for name, service in services.items() if "ports" in service}
+    assert published.keys() == {"nginx", "prometheus", "grafana"}
+    assert all(port.startswith("127.0.0.1:") for ports in published.values() for port in ports)
+
+
+def test_what_compose_mounts_exists_and_names_its_gateways(deploy, services):
+    sources = [volume.partition(":")[0] for service in services.values() for volume in service["volumes"]]
+    assert [source for source in sources if source.startswith(".") and not (deploy.parent / source).exists()] == []
+    gateways = [name for name, service in services.items() if "build" in service]
+    for file in "nginx.conf", "prometheus/prometheus.yml":
+        assert re.findall(r"([\w-]+):8080", (deploy / file).read_text()) == gateways
+
+
+def test_the_images_pins_satisfy_the_project(deploy):
+    lines = [line for line in (deploy / "requirements.txt").read_text().splitlines() if not line.startswith("#")]
+    pins = dict(line.partition(" ;")[0].split("==") for line in lines)
+    needs = tomllib.loads((deploy.parent / "pyproject.toml").read_text())["project"]["dependencies"]
+    for need in map(Requirement, needs):
+        assert pins[canonicalize_name(need.name)] in need.specifier, "run the command at the top of requirements.txt"

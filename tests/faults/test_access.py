@@ -1,0 +1,63 @@
+"""Passwords, TLS, and the warning about a Redis that evicts."""
+
+import pytest
+from structlog.testing import capture_logs
+
+from callgate.config import load_config
+from callgate.store import Store
+from tests.faults.checks import NOT_RUN, fate, fates
+from tests.support.gateways import call
+from tests.support.system import eventually
+from tests.support.topologies import Node, Secrets
+
+WRITE = call("a", key="k")
+
+
+@pytest.fixture
+def guarded(stack, tmp_path):
+    return stack.enter_context(Node(tmp_path, secrets=Secrets(tmp_path)))
+
+
+async def test_a_password_and_tls(start_on, guarded):
+    gateway = await start_on(guarded)
+    assert [fate(await gateway.one(WRITE)) for _ in range(2)] == ["ran", "replayed"]
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "cause"),
+    [("word%401", "word-2", "AuthenticationError"), ("ssl_ca_certs", "client_name", "ConnectionError")],
+    ids=["a wrong password", "an unknown certificate"],
+)
+async def test_a_refused_connection_is_an_outage_and_shows_no_secret(start_on, guarded, capfd, right, wrong, cause):
+    guarded.url = guarded.url.replace(right, wrong)
+    gateway = await start_on(guarded)
+    assert fates(await gateway.results(WRITE, call("b"))) == {"a": NOT_RUN, "b": "ran"}
+    logged = capfd.readouterr().err
+    assert cause in logged
+    assert "word" not in logged
+
+
+async def test_a_user_that_may_not_publish_only_loses_signals(start_on, redis, backend):
+    redis.client.execute_command("ACL", "SETUSER", "gate", "on", ">secret", "~callgate:*", "+@all", "resetchannels")
+    redis.url = redis.url.replace("//", "//gate:secret@")
+    gateway = await start_on(redis, backends=backend.config(max_concurrency=1))
+    assert [fate(await gateway.one(WRITE)) for _ in range(2)] == ["ran", "replayed"]
+
+
+@pytest.mark.parametrize(("policy", "warnings"), [("noeviction", 0), ("volatile-lru", 1), ("allkeys-lfu", 1)])
+async def test_start_up_warns_of_an_evicting_policy(stack, redis, policy, warnings):
+    redis.client.config_set("maxmemory-policy", policy)
+    store = Store(load_config({"redis_url": redis.url}))
+    stack.push_async_callback(store.close)
+    with capture_logs() as logs:
+        await store.start()
+    assert [line["maxmemory_policy"] for line in logs if line["event"] == "store.evicts"] == [policy] * warnings
+
+
+async def test_the_warning_also_comes_if_redis_was_down_at_start_up(start_on, stack, tmp_path):
+    redis = Node(tmp_path, "maxmemory-policy allkeys-lru")
+    await start_on(redis)
+    with capture_logs() as logs:
+        stack.enter_context(redis)
+        await eventually(lambda: len(logs) > 1)
+    assert [line["event"] for line in logs] == ["store.up", "store.evicts"]

@@ -1,0 +1,108 @@
+"""Redis Cluster and Sentinel."""
+
+import itertools
+import signal
+
+import pytest
+
+from callgate.store.records import claim_keys
+from tests.faults.checks import NOT_RUN, cancel, fate, fates, recovered, stored
+from tests.support.gateways import call
+from tests.support.system import eventually
+from tests.support.topologies import Cluster, Secrets, SentinelGroup
+
+TOOLS = {"read": {"read_only": True}, "write": {}, "edit": {"resource": "file", "rate_limit": "100/s"}}
+WRITES = [call(f"write-{n}", key=f"key-{n}") for n in range(30)]
+
+
+@pytest.fixture
+def start_two_on(start, backend):
+    async def start_two_on(topology):
+        return [await start(backends=backend.config(TOOLS), drain_s=0, **topology.settings) for _ in range(2)]
+
+    return start_two_on
+
+
+def by_node(cluster, gateway, results):
+    """For each primary, one of the writes whose key it holds, and that key's name."""
+    keys = [claim_keys(gateway.parts.store.shared, results[write["id"]]["key_digest"])[0] for write in WRITES]
+    return {cluster.owner_of(key): (write, key) for write, key in zip(WRITES, keys, strict=True)}
+
+
+async def until_replayed(gateway):
+    async def are_replayed():
+        return set(fates(await gateway.results(*WRITES)).values()) == {"replayed"}
+
+    await eventually(are_replayed, 60)
+
+
+async def check_signals(first, second, backend, tag):
+    """With a lease of ten seconds and no renewal, only a message can bring the cancel to its batch."""
+    first.parts.store.shared.leases.held.clear()
+    stream = await first.stream(call(tag, "read", "hold"))
+    first.parts.store.shared.leases.held.clear()
+    await backend.reached(tag)
+    assert (await cancel(second, stream.batch_id)).status_code == 202
+    assert fate((await stream.rest())[tag])[0] == "cancelled"
+
+
+@pytest.mark.parametrize("kind", [SentinelGroup, Cluster])
+async def test_a_failover_with_a_password_and_tls_keeps_what_was_replicated(
+    stack, tmp_path, start_two_on, backend, kind
+):
+    topology = await stack.enter_async_context(kind(tmp_path, secrets=Secrets(tmp_path)))
+    first, second = await start_two_on(topology)
+    assert set(fates(await first.results(*WRITES, call("edit", "edit", key="e"))).values()) == {"ran"}
+    await check_signals(first, second, backend, "before")
+    held = [call(f"held-{n}", "write", "hold", key=f"held-{n}") for n in range(8)]
+    stream = await first.stream(*held)
+    await backend.reached(times=len(WRITES) + 2 + len(held))
+    await topology.replicated()
+
+    topology.primary.kill()
+    for write in held:
+        backend.release(write["id"])
+    assert set(fates(await stream.rest()).values()) == {"ran"}
+    assert NOT_RUN in fates(await second.results(*WRITES)).values()
+    for gateway in (first, second):
+        await until_replayed(gateway)
+    await recovered(first, second)
+
+    assert set(fates(await second.results(*held)).values()) == {"replayed"}
+    assert (await stored(second, stream.batch_id))["succeeded"] == len(held)
+    await check_signals(first, second, backend, "after")
+    assert len(backend.tags) == len(set(backend.tags))
+    assert topology.replica.keys_without_expiry() == []
+
+
+async def test_a_cluster_spreads_keys_and_is_followed_as_it_changes(stack, tmp_path, start_two_on, backend):
+    cluster = await stack.enter_async_context(Cluster(tmp_path, down_after_ms=60_000))
+    first, second = await start_two_on(cluster)
+    samples = by_node(cluster, first, await first.results(*WRITES))
+    assert samples.keys() == set(cluster.primaries)
+
+    for node in cluster.primaries:
+        node.client.script_flush()
+    assert set(fates(await second.results(*WRITES)).values()) == {"replayed"}
+
+    for (source, target), finish in zip(itertools.pairwise(cluster.primaries), (True, False), strict=True):
+        write, key = samples[source]
+        cluster.move_slot_of(key, source, target, finish=finish)
+        target.client.script_flush()
+        assert fate(await second.one(write)) == ("replayed" if finish else fate(await second.one(write)))
+    assert backend.count() == len(WRITES)
+
+
+async def test_a_hung_node_of_a_cluster_holds_up_only_its_own_keys(stack, tmp_path, start_two_on):
+    cluster = await stack.enter_async_context(Cluster(tmp_path, down_after_ms=60_000))
+    gateway, _ = await start_two_on(cluster)
+    samples = by_node(cluster, gateway, await gateway.results(*WRITES))
+    writes = [write for write, _ in samples.values()]
+    for hung in cluster.primaries:
+        hung.process.send_signal(signal.SIGSTOP)
+        expected = {write["id"]: NOT_RUN if node is hung else "replayed" for node, (write, _) in samples.items()}
+        import time; t=time.time()
+        while time.time()-t<6:
+            assert fates(await gateway.results(*writes)) == expected
+        hung.process.send_signal(signal.SIGCONT)
+        await recovered(gateway)
