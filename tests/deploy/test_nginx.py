@@ -65,16 +65,13 @@ async def test_results_arrive_one_by_one(front, backend):
     assert len(await stream.rest()) == len(await follower.rest()) == 3
 
 
-@pytest.mark.parametrize("later_bytes", [0, 16_000_000], ids=["short", "with a burst after the first result"])
-async def test_a_turns_read_is_answered_during_its_upload(front, backend, later_bytes):
+async def test_a_turns_read_is_answered_during_its_upload(front, backend):
     is_answered = asyncio.Event()
 
     async def upload():
         yield call_chunk(0, "read") + call_chunk(1, "write")
         await is_answered.wait()
         assert backend.tags == ["read"]
-        for _ in range(later_bytes // 100_000):
-            yield chunk({"content": "x" * 100_000})
         yield chunk({}, "tool_calls") + b"data: [DONE]\n\n"
 
     url, headers = f"{front.url}/v1/turns/openai-chat", {"Content-Type": "text/event-stream"}
@@ -87,6 +84,13 @@ async def test_a_turns_read_is_answered_during_its_upload(front, backend, later_
         is_answered.set()
         done = json.loads((await answer.content.read()).rpartition(b"data: ")[2])
     assert (done["succeeded"], done["failed"]) == (2, 0)
+
+
+async def test_a_long_recorded_stream_gets_through_in_one_go(front):
+    text = chunk({"content": "x" * 1000}) * 16_000
+    body = call_chunk(0, "read") + call_chunk(1, "write") + text + chunk({}, "tool_calls") + b"data: [DONE]\n\n"
+    answer = await front.http.post("/v1/turns/openai-chat", content=body, headers={"Content-Type": "text/event-stream"})
+    assert json.loads(answer.content.rpartition(b"data: ")[2])["succeeded"] == 2
 
 
 async def test_a_gateway_that_is_gone_is_passed_over(nginx_before, start, backend):

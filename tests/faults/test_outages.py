@@ -42,7 +42,11 @@ def outage(redis, kind):
 @pytest.mark.parametrize("kind", OUTAGES)
 async def test_only_guarded_writes_are_refused_and_nothing_is_lost(start_on, redis, backend, kind):
     gateway, other = [await start_on(redis, backends=backend.config(TOOLS)) for _ in range(2)]
-    running, keyed, read = call("running", "write", "hold", key="a"), call("keyed", key="b"), call("read", "read", key="c")
+    running, keyed, read = (
+        call("running", "write", "hold", key="a"),
+        call("keyed", key="b"),
+        call("read", "read", key="c"),
+    )
     stream = await gateway.stream(running)
     await backend.reached()
 

@@ -89,7 +89,8 @@ async def test_a_cluster_spreads_keys_and_is_followed_as_it_changes(stack, tmp_p
         write, key = samples[source]
         cluster.move_slot_of(key, source, target, finish=finish)
         target.client.script_flush()
-        assert fate(await second.one(write)) == ("replayed" if finish else fate(await second.one(write)))
+        # While a slot is on its way, Redis may refuse a script whose keys lie on both sides.
+        assert fate(await second.one(write)) in (["replayed"] if finish else ["replayed", NOT_RUN])
     assert backend.count() == len(WRITES)
 
 
@@ -101,8 +102,7 @@ async def test_a_hung_node_of_a_cluster_holds_up_only_its_own_keys(stack, tmp_pa
     for hung in cluster.primaries:
         hung.process.send_signal(signal.SIGSTOP)
         expected = {write["id"]: NOT_RUN if node is hung else "replayed" for node, (write, _) in samples.items()}
-        import time; t=time.time()
-        while time.time()-t<6:
+        for _ in range(2):  # as the hang is noticed, and once it is known
             assert fates(await gateway.results(*writes)) == expected
         hung.process.send_signal(signal.SIGCONT)
         await recovered(gateway)

@@ -49,7 +49,11 @@ class Node(RedisServer):
             self.url = secrets.url(self.port)
             self.client = redis.Redis.from_url(self.url, protocol=2)
         if not is_sentinel:
-            directives |= {"save": '""', "repl-diskless-sync-delay": 0, "masterauth": secrets.password if secrets else '""'}
+            directives |= {
+                "save": '""',
+                "repl-diskless-sync-delay": 0,
+                "masterauth": secrets.password if secrets else '""',
+            }
         path = folder / "redis.conf"
         path.write_text("\n".join([*(f"{name} {value}" for name, value in directives.items()), *lines, ""]))
         self._command = [program("redis-server"), str(path), *(["--sentinel"] if is_sentinel else [])]

@@ -28,6 +28,7 @@ class Gateway:
         self.dispatcher = Dispatcher(self.registry, self.store, [self.metrics, Logs(config)])
         self.closing = asyncio.Event()
         """Set once it has drained. Streams that follow other workers' batches then end, to be resumed elsewhere."""
+        self._drain_ends: float | None = None
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -43,8 +44,11 @@ class Gateway:
             yield
 
     async def drain(self) -> None:
-        await self.dispatcher.drain(self.config.drain_s)
-        asyncio.get_running_loop().call_later(_LAST_READ_S, self.closing.set)
+        loop = asyncio.get_running_loop()
+        self._drain_ends = self._drain_ends or loop.time() + self.config.drain_s
+        await self.dispatcher.drain(self._drain_ends - loop.time())
+        await self.store.flush(self._drain_ends - loop.time())
+        loop.call_later(_LAST_READ_S, self.closing.set)
 
 
 def gateway_of(request: Request) -> Gateway:

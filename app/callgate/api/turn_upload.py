@@ -17,6 +17,9 @@ from callgate.tasks import spawn, wait_for_event
 
 _REFUSABLE_S = 0.25
 """A body can be refused until its batch opens. An upload that takes longer is owed its batch's id."""
+_BURST_BYTES = 64 * 1024
+"""A chunk of this size has been waiting for the gateway, not for the model."""
+_BURST_S = 0.05
 _STATUSES = {NotJson: 400, TooLarge: 413, WrongShape: 422}
 
 
@@ -34,6 +37,7 @@ class TurnUpload:
         self._ready: list[Call] = []
         self._has_work = asyncio.Event()
         self._is_known = asyncio.Event()
+        self._is_behind = False
 
     async def start(self, chunks: AsyncIterator[bytes]) -> Batch:
         """Raises `Problem` or `Unavailable`, and has then run nothing."""
@@ -51,6 +55,7 @@ class TurnUpload:
         else:
             self._hand_over()
             spawn(self._finish_later(batch, reading))
+            await self._catch_up(reading)
         return batch
 
     async def _wait_for_a_verdict(self) -> None:
@@ -65,6 +70,12 @@ class TurnUpload:
         finally:
             self._dispatcher.load -= 1
 
+    async def _catch_up(self, reading: asyncio.Task[None]) -> None:
+        """Hold back the response during a burst: once it has begun, nginx drops an upload that backs up."""
+        while self._is_behind:
+            self._is_behind = False
+            await asyncio.wait([reading], timeout=_BURST_S)
+
     def _refuse(self, fault: BaseException) -> None:
         """An upload that broke off after a good start is no bad request: its calls are answered `cancelled`."""
         if isinstance(fault, BadBody):
@@ -75,6 +86,7 @@ class TurnUpload:
     async def _read(self, chunks: AsyncIterator[bytes]) -> None:
         try:
             async for chunk in chunks:
+                self._is_behind |= len(chunk) >= _BURST_BYTES
                 for draft in self._turn.feed(chunk):
                     if self._early.admits(draft.index, draft.name, draft.whole):
                         self._ready.append(self._turn.take(draft))

@@ -19,6 +19,9 @@ class Backlog:
         self._bytes = 0
         self._has_warned = False
 
+    def __len__(self) -> int:
+        return len(self._retries)
+
     def insist(self, write: Callable[[], Reply], *, size: int = 0, vital: bool = False) -> Reply:
         """Write now, and again after each outage that gets in the way. The reply is the first try's."""
 

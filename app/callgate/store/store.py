@@ -45,6 +45,7 @@ class Store:
         self.limiter = Limiter(self.shared)
         self._breakers: dict[str, Breaker] = {}
         self._tasks: list[asyncio.Task[None]] = []
+        self._is_back = asyncio.Event()
         link.on_change = self._catch_up
 
     @property
@@ -65,6 +66,17 @@ class Store:
             await wait_for_event(signals.connected, 2)
             await self._warn_of_eviction()
 
+    async def flush(self, seconds: float) -> None:
+        """Give a Redis that is away this long to come back and take the outcomes that only this worker knows."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self.link.settle()
+                while self.shared.outcomes:
+                    log.warning("store.waiting", outcomes=len(self.shared.outcomes))
+                    self._is_back.clear()
+                    await self._is_back.wait()
+                    await self.link.settle()
+
     async def close(self) -> None:
         await self.link.settle()
         self.link.on_change = lambda: None
@@ -79,6 +91,9 @@ class Store:
         self.shared.leases.renew()
         self.shared.events.retry()
         self.shared.signals.notify_all()
+        if not self.problem:
+            self._is_back.set()
+            spawn(self._warn_of_eviction())  # it may be another server now
 
     async def _warn_of_eviction(self) -> None:
         with contextlib.suppress(Exception):  # a hosted Redis may refuse to tell

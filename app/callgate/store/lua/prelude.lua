@@ -15,8 +15,9 @@ local function check_version(version)
   end
 end
 
+-- A user that may not publish loses only the signal: waiters also look again when a lease ends.
 local function signal(topic)
-  redis.call('PUBLISH', CHANNEL, topic)
+  redis.pcall('PUBLISH', CHANNEL, topic)
 end
 
 local function keep_at_least(key, ms)
