@@ -63,7 +63,7 @@ async def test_a_cancel(proxied, direct, proxy, backend, monkeypatch, place, ans
     monkeypatch.setattr(link, "_PATIENCE_TICKS", 1000)
     stream, trap = await bring_to(place, proxied, proxy, backend)
     assert (await cancel(direct, stream.batch_id)).status_code == 202
-    await eventually(lambda: proxied.metric("callgate_calls_total", tool="write"))
+    await eventually(lambda: proxied.parts.dispatcher.load == 0)
     await deliver_late(proxied, trap)
     backend.release()
 

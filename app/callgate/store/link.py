@@ -118,6 +118,7 @@ class _Lane:
         self._abandon("closed")
         if self._recovery:
             self._recovery.cancel()
+            self._recovery = None  # the cluster's client may swallow the cancellation
 
     def _board_soon(self) -> None:
         # Two turns of the loop, so that work which this turn has only scheduled can still get on.
@@ -201,6 +202,8 @@ class _Lane:
 
     async def _recover(self, key: str) -> None:
         while self.problem:
+            if not self._recovery:
+                return
             try:
                 async with asyncio.timeout(5):
                     await self._link.server.reconnect()

@@ -54,16 +54,16 @@ class Signals:
             await asyncio.sleep(_RETRY_S)
 
     async def _receive_until_lost(self) -> None:
-        async with self._link.server.subscriber() as subscriber:
-            async with asyncio.timeout(_QUIET_S):
-                await subscriber.subscribe(self._link.channel)
-            silences = 0
-            while silences < 2:
-                message = await subscriber.get_message(timeout=_QUIET_S)
-                silences = 0 if message else silences + 1
-                if not message:
+        """One timeout spans it all, as the library reconnects by itself and may then wait for ever."""
+        loop = asyncio.get_running_loop()
+        async with self._link.server.subscriber() as subscriber, asyncio.timeout(2 * _QUIET_S) as silence:
+            await subscriber.subscribe(self._link.channel)
+            while True:
+                if not (message := await subscriber.get_message(timeout=_QUIET_S)):
                     await subscriber.ping()
-                elif message["type"] == "message":
+                    continue
+                silence.reschedule(loop.time() + 2 * _QUIET_S)
+                if message["type"] == "message":
                     self.notify(message["data"].decode())
                 elif message["type"] == "subscribe":
                     self.connected.set()
