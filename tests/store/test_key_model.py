@@ -1,0 +1,146 @@
+"""The key scripts against a small model. Few tokens and any order, so that commands also come twice and late."""
+
+import random
+from collections import Counter
+from dataclasses import dataclass, field
+
+import pytest
+
+from callgate.store.records import claim_keys
+
+LONG_MS = 600_000
+FOUND = {b"barred", b"conflict", b"outcome", b"claimed", b"mine", b"free"}
+
+
+@dataclass
+class Model:
+    is_repeatable: bool
+    args: str | None = None
+    owner: str | None = None
+    is_live: bool = False
+    outcome: list | None = None
+    barred: set = field(default_factory=set)
+
+    def read(self, token, args):
+        if token in self.barred:
+            return b"barred"
+        if self.args not in (None, args):
+            return b"conflict"
+        if self.outcome:
+            return b"outcome"
+        if self.owner == token:
+            return b"mine"
+        if self.owner and self.is_live:
+            return b"claimed"
+        return b"lapsed" if self.owner and not self.is_repeatable else b"free"
+
+    def claim(self, token, args):
+        if (found := self.read(token, args)) != b"free":
+            return found
+        former, self.owner, self.args, self.is_live = self.owner, token, args, True
+        self.barred.add(former)
+        return b"taken_over" if former else b"mine"
+
+    def renew(self, token):
+        self.is_live |= self.owner == token
+        return self.owner == token
+
+    def record(self, token, args, outcome):
+        if token in self.barred or (self.args and self.owner != token):
+            return False
+        self.args, self.owner, self.outcome = self.args or args, None, outcome
+        return True
+
+    def release(self, token, bar):
+        if bar:
+            self.barred.add(token)
+        if self.owner == token:
+            self.args = self.owner = None
+
+    def free(self):
+        if (state := self.state) != "running":
+            self.args = self.owner = self.outcome = None
+        return state
+
+    @property
+    def state(self):
+        return self.args and ("ended" if self.outcome else "running" if self.is_live else "lapsed")
+
+    @property
+    def is_listed(self):
+        """As a write whose fate is open or uncertain."""
+        return not self.is_repeatable and bool(self.owner or (self.outcome and self.outcome[1]))
+
+
+class Machine:
+    """Each step is made on both, and what they answer must agree."""
+
+    def __init__(self, store, raw, chance, is_repeatable):
+        self.model, self.found = Model(is_repeatable), Counter()
+        self._store, self._raw, self._chance = store, raw, chance
+        self._digest = f"{chance.getrandbits(256):064x}"
+        self._key, self._list = claim_keys(store.shared, self._digest)
+        self._flag = int(is_repeatable)
+
+    async def step(self):
+        steps = [
+            self._read,
+            self._claim,
+            self._claim,
+            self._renew,
+            self._record,
+            self._release,
+            self._lapse,
+            self._free,
+        ]
+        await self._chance.choice(steps)(self._chance.choice("tuvw"), self._chance.choice("aaab"))
+        record = await self._store.keys.inspect(self._digest)
+        assert (record and record.state) == self.model.state
+        assert (await self._raw.zscore(self._list, self._key) is not None) == self.model.is_listed
+
+    def _run(self, name, *arguments):
+        return self._store.link.run(name, [self._key] if self._flag else [self._key, self._list], *arguments)
+
+    def _compare(self, reply, expected):
+        self.found[expected] += 1
+        assert reply[0] == expected
+        assert expected != b"outcome" or reply[1:] == self.model.outcome
+
+    async def _read(self, token, args):
+        self._compare(await self._run("key_read", args, self._flag, token), self.model.read(token, args))
+
+    async def _claim(self, token, args):
+        reply = await self._run("key_claim", args, self._flag, token, LONG_MS, LONG_MS, "tool", "client", 0)
+        self._compare(reply, self.model.claim(token, args))
+
+    async def _renew(self, token, _):
+        assert await self._run("key_renew", token, LONG_MS, LONG_MS) == self.model.renew(token)
+
+    async def _record(self, token, args):
+        error = self._chance.choice([b"", b'{"kind":"timeout","message":"","may_have_run":true}'])
+        outcome = [b"%d" % self._chance.getrandbits(32), error, b""]
+        reply = await self._run("key_record", token, LONG_MS, args, "tool", "client", *outcome)
+        assert reply == self.model.record(token, args, outcome)
+
+    async def _release(self, token, _):
+        await self._run("key_release", token, bar := int(self._chance.random() < 0.2))
+        self.model.release(token, bar)
+
+    async def _lapse(self, *_):
+        if self.model.owner:
+            await self._raw.hset(self._key, "lease", 1)
+            self.model.is_live = False
+
+    async def _free(self, *_):
+        assert await self._store.keys.free(self._digest) == self.model.free()
+
+
+@pytest.mark.parametrize(("is_repeatable", "after_a_lapse"), [(False, b"lapsed"), (True, b"taken_over")])
+async def test_the_scripts_agree_with_the_model(store, raw, is_repeatable, after_a_lapse):
+    chance, found = random.Random(1), Counter()
+    for _ in range(25):
+        machine = Machine(store, raw, chance, is_repeatable)
+        for _ in range(20):
+            await machine.step()
+        found += machine.found
+    assert found.keys() == FOUND | {after_a_lapse}

@@ -1,0 +1,87 @@
+"""Limits and batches in the store, where commands come twice or Redis has lost some."""
+
+import asyncio
+
+import pytest
+
+from callgate.model import Call, Caller, Event
+from callgate.store import StoreError
+from callgate.store.batch_log import BatchLog
+from callgate.store.limits import Hold, Limiter
+
+EVENTS = [Event("accepted", b"{}"), Event("result", b'{"id":"a"}', answers=0, ok=True), Event("done", b"{}")]
+
+
+def open_log(store, stops):
+    log = BatchLog(store.shared, "batch", Caller(), stops.append)
+    log.announce([(Call("a", 0, "write"), "digest")])
+    log.append(EVENTS[0])
+    return log
+
+
+async def names(store):
+    return [(event.id, event.name) for event in (await store.batches.read("batch", 0)).events]
+
+
+async def test_limits_are_taken_all_at_once_or_not_at_all(store):
+    wide, narrow = store.limiter.slots("shop", "wide", "", 5), store.limiter.rate("shop", "narrow", "", 1, 60_000)
+    first, second = (Hold(Limiter(store.shared), [wide, narrow]) for _ in range(2))
+    assert await first.take(needs_store=True) is None
+    assert (await second.take(needs_store=True)).limit is narrow
+    assert [await store.limiter.used(limit) for limit in (wide, narrow)] == [1, 1]
+    first.release(used=True)
+    assert [await store.limiter.used(limit) for limit in (wide, narrow)] == [0, 1]
+
+
+async def test_a_place_that_is_taken_twice_counts_once(store):
+    limit = store.limiter.slots("shop", "all", "", 1)
+    for _ in range(2):
+        assert (await store.link.run("limits_take", [limit.key], "token", 1, 60_000))[0] == 0
+    assert await store.limiter.used(limit) == 1
+
+
+async def test_events_that_are_sent_twice_are_stored_once(store):
+    log = open_log(store, [])
+    log.append(EVENTS[1])
+    await asyncio.gather(log.save(), log.save())
+    assert await names(store) == [(0, "accepted"), (1, "result")]
+    assert (await store.batches.read("batch")).succeeded == 1
+
+
+async def test_an_owner_makes_up_for_a_batch_that_redis_lost(store, raw):
+    await (log := open_log(store, [])).save()
+    await raw.delete(store.shared.key("batch", "batch"))
+    for event in EVENTS[1:]:
+        log.append(event)
+    await log.save()
+    assert await names(store) == [(0, "accepted"), (1, "result"), (2, "done")]
+    assert (await store.batches.read("batch", with_calls=True)).calls() == [(Call("a", 0, "write"), "digest")]
+
+
+async def test_a_seal_stands_and_stops_the_owner(store):
+    await (log := open_log(store, stops := [])).save()
+    seen = await store.batches.read("batch")
+    assert [await store.batches.seal(seen, EVENTS[1:]) for _ in range(2)] == [True, False]
+    log.append(Event("result", b'{"late":true}', answers=0))
+    await log.save()
+    assert set(stops) == {"sealed"}
+    assert [event.data for event in (await store.batches.read("batch", 0)).events] == [it.data for it in EVENTS]
+
+
+async def test_a_batch_whose_owner_has_shown_life_is_not_sealed(store, raw):
+    await (log := open_log(store, [])).save()
+    await raw.hset(store.shared.key("batch", "batch"), "lease", 1)
+    seen = await store.batches.read("batch")
+    await log.save()
+    assert seen.is_lapsed
+    assert not await store.batches.seal(seen, EVENTS[1:])
+
+
+async def test_a_record_of_a_later_format_fails_only_its_own_operation(store, raw):
+    await raw.hset(key := store.shared.key("batch", "later"), "v", 2)
+    await raw.expire(key, 60)
+    later, absent = store.batches.read("later"), store.batches.read("absent")
+    failure, nothing = await asyncio.gather(later, absent, return_exceptions=True)
+    assert (nothing, store.problem) == (None, None)
+    with pytest.raises(StoreError, match="format 2, which this release cannot read"):
+        raise failure
