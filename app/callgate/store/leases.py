@@ -67,3 +67,7 @@ class Lease:
 
     def drop(self) -> None:
         self._leases.held.discard(self)
+        self.renew = _nothing  # its holder can then be freed without the cycle collector
+
+
+def _nothing() -> None: ...

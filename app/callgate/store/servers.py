@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from importlib.resources import files
 from typing import Any
 
+import hiredis
 from redis.asyncio import Redis, RedisCluster, Sentinel
 from redis.asyncio.client import PubSub
-from redis.asyncio.connection import SSLConnection, parse_url
+from redis.asyncio.connection import Connection, SSLConnection, parse_url
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import NoScriptError, RedisClusterException
@@ -42,10 +43,14 @@ class Server:
 
     async def run(self, invocations: Sequence[Invocation]) -> list[Any]:
         ((keys, arguments),) = invocations
+        pool = self._client.connection_pool
+        connection = await pool.get_connection()
         try:
-            return [await self._client.execute_command("EVALSHA", _SHA, len(keys), *keys, *arguments)]
+            return [await self._ask(connection, ("EVALSHA", _SHA, len(keys), *keys, *arguments))]
         except NoScriptError:
-            return [await self._client.execute_command("EVAL", SCRIPT, len(keys), *keys, *arguments)]
+            return [await self._ask(connection, ("EVAL", SCRIPT, len(keys), *keys, *arguments))]
+        finally:
+            await pool.release(connection)
 
     async def reconnect(self) -> None:
         """Forget idle connections, which may lead to a server that is no longer the primary."""
@@ -63,6 +68,11 @@ class Server:
 
     async def close(self) -> None:
         await self._client.aclose()
+
+    async def _ask(self, connection: Connection, command: tuple[Any, ...]) -> Any:
+        """Packed in C: the client's own way looks at each argument in Python, which costs a tenth of a call."""
+        await connection.send_packed_command(hiredis.pack_command(command))
+        return await connection.read_response()
 
 
 class Embedded(Server):
