@@ -50,6 +50,8 @@ _encode_sorted = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_c
 
 
 def _whole_numbers(value: Any) -> Any:
+    if isinstance(value, (str, int)):
+        return value
     if isinstance(value, dict):
         return {name: _whole_numbers(member) for name, member in value.items()}
     if isinstance(value, list):

@@ -47,5 +47,5 @@ def create_app(config: Config | Mapping[str, Any] | str | os.PathLike[str]) -> F
     app.add_middleware(Guard, config=config)
     answer_with_problems(app)
     for routes in _ROUTES:
-        app.include_router(routes.router)
+        app.router.routes += routes.router.routes  # an included router would be searched twice for each request
     return app

@@ -1,6 +1,5 @@
 """Reading a request within the limits: its headers, its query and its body."""
 
-import asyncio
 import re
 from collections.abc import AsyncIterator
 from typing import Any, TypeVar, get_origin
@@ -14,6 +13,7 @@ from callgate.api.gateway import gateway_of
 from callgate.api.guard import client_of
 from callgate.api.problems import Problem, wrong_shape
 from callgate.model import Caller
+from callgate.timeouts import Timeout
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -76,7 +76,7 @@ async def chunks_of(request: Request) -> AsyncIterator[bytes]:
     idle_ms, has_more = gateway_of(request).config.limits.upload_idle_ms, True
     while has_more:
         try:
-            async with asyncio.timeout(idle_ms / 1000):
+            with Timeout(idle_ms / 1000):
                 message = await request.receive()
         except TimeoutError:
             raise Problem(408, f"body: nothing came for {idle_ms} ms (upload_idle_ms)") from None

@@ -13,6 +13,7 @@ from callgate.api.gateway import Gateway
 from callgate.config import Config
 
 _LAST_REQUESTS_S = 3
+_YOUNG_OBJECTS = 20_000  # calls leave no cycles, and at the default of 700 the open ones are walked again and again
 _KEEP_ALIVE_S = 75  # longer than proxies keep an idle connection, so that they never send into one as it closes
 
 
@@ -43,6 +44,7 @@ class Worker(uvicorn.Server):
 
     async def main_loop(self) -> None:
         gc.freeze()  # what start-up built stays for good, and collections need not walk it
+        gc.set_threshold(_YOUNG_OBJECTS)
         self._on_ready()
         await super().main_loop()
 

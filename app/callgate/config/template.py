@@ -30,6 +30,8 @@ class Template:
         write: Callable[[str, Any], str] = lambda _, value: jsonio.as_text(value),
     ) -> str:
         """Replace each field by `write(name, value)`. Without `arguments`, only the context's fields are fields."""
+        if not (self.context or self.arguments):
+            return self.text
 
         def replace(field: re.Match[str]) -> str:
             name = field[1]
@@ -39,7 +41,7 @@ class Template:
                 raise Refused(Kind.SCHEMA, f"This tool needs {key!r} in the request's Callgate-Context header.")
             return write(name, context[key])
 
-        return _FIELD.sub(replace, self.text) if self.context or self.arguments else self.text
+        return _FIELD.sub(replace, self.text)
 
 
 def lookup(arguments: Mapping[str, Any], name: str) -> Any:

@@ -1,16 +1,15 @@
 """One attempt under its timeout."""
 
-import asyncio
-
 from callgate.backends.base import Attempt, Send, crashed, failure
 from callgate.model import Kind, Outcome
 from callgate.store.limits import Hold
+from callgate.timeouts import Timeout
 
 
 async def make_attempt(send: Send, attempt: Attempt, timeout_ms: int, hold: Hold | None) -> Outcome:
     """`hold` is released when the work has really ended, which may be long after this returns."""
     try:
-        async with asyncio.timeout(timeout_ms / 1000):
+        with Timeout(timeout_ms / 1000):
             return await send(attempt)
     except TimeoutError:
         return failure(Kind.TIMEOUT, f"The tool gave no answer within {timeout_ms} ms.", may_have_run=True)

@@ -95,7 +95,7 @@ class Batch:
         self._answer_stopped(list(self._runs.values()), stop)
 
     def elapsed_ms(self) -> float:
-        return round((time.monotonic() - self.caller.arrived) * 1000, 1)
+        return round((time.monotonic() - self.caller.arrived) * 10_000) / 10
 
     def prepare(self, run: Run) -> None:
         """Make a call whose turn has come ready to send. Raises `Refused`."""
@@ -176,7 +176,7 @@ class Batch:
         now = self.elapsed_ms()
         spans = [[*span, now][:2] for span in run.attempts_ms]
         started = spans[0][0] if spans else now if run.ready_ms is None else run.ready_ms
-        plan, took = run.plan, round(now - started, 1)
+        plan, took = run.plan, round((now - started) * 10) / 10
         return Result(plan.call, outcome, run.replayed, plan.key_digest, started, took, spans, run.step.waited_for)
 
     def _end_if_answered(self) -> None:

@@ -28,10 +28,11 @@ def referred_to(value: Any, ids: Container[str]) -> Iterator[str]:
         value = pending.pop()
         if isinstance(value, list):
             pending += value
-        elif is_reference(value, ids):
-            yield value["$result"]
         elif isinstance(value, dict):
-            pending += value.values()
+            if is_reference(value, ids):
+                yield value["$result"]
+            else:
+                pending += value.values()
 
 
 class Results:
