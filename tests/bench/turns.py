@@ -1,15 +1,15 @@
-"""Is reading a turn linear, and how near the best possible is early start? Run `python -m tests.bench.turns`."""
+"""Is reading a turn linear, and how near the best possible is early start?"""
 
 import asyncio
 import json
 import statistics
-import sys
 import tempfile
 import time
 from pathlib import Path
 
 import callgate
 from callgate.formats import FORMATS
+from tests.bench.report import heading, judge, show
 from tests.formats.providers import stream
 from tests.formats.samples import read
 from tests.support.backend import Backend
@@ -54,16 +54,14 @@ def reading_s(format, chunks, text):
 
 
 def is_reading_linear():
-    growths = []
+    heading("Reading a turn with a 10 MB argument, against one of 1 MB")
+    verdicts = []
     for format in FORMATS:
         bodies = [body_with_an_argument_of(size, format) for size in (MB, 10 * MB)]
-        for _ in range(3):  # a busy machine can spoil one try, while quadratic reading would fail them all
-            before, large, after = (reading_s(format, *bodies[size]) for size in (0, 1, 0))
-            if large <= MAX_GROWTH * (small := (before + after) / 2):
-                break
-        growths.append(large / small)
-        print(f"{format:17} 1 MB in {small:.3f} s, 10 MB in {large:.2f} s of CPU: {growths[-1]:.1f} times")
-    return max(growths) <= MAX_GROWTH
+        rounds = [[reading_s(format, *bodies[size]) for size in (0, 1, 0)] for _ in range(3)]
+        growths = [2 * large / (before + after) for before, large, after in rounds]
+        verdicts.append(judge(format, growths, at_most=MAX_GROWTH))
+    return all(verdicts)
 
 
 async def model(tool):
@@ -95,17 +93,11 @@ async def is_early_start_near_the_best(folder):
         early, late = [statistics.median([await turn_s(gate, tool) for _ in range(3)]) for tool in tools]
         gateway.log_path.write_bytes(b"")
     best = max(WRITING_S * place / len(TOOLS_MS) + ms / 1000 for place, ms in enumerate(TOOLS_MS, 1))
-    print(f"A turn takes {late:.3f} s without early start and {early:.3f} s with it.")
-    print(f"The best possible is {best:.3f} s: early start is {early / best - 1:.1%} over.")
-    return early <= best * MAX_OVER_BEST
+    heading("A streamed turn with three slow reads")
+    show("With early start", f"{early:.3f} s", f"{late:.3f} s without; the best possible is {best:.3f} s")
+    return judge("Against the best possible", [early / best], at_most=MAX_OVER_BEST)
 
 
-def main() -> bool:
+def main():
     with tempfile.TemporaryDirectory() as folder:
-        met = [is_reading_linear(), asyncio.run(is_early_start_near_the_best(Path(folder)))]
-    print(f"Targets ({MAX_GROWTH} times, {MAX_OVER_BEST - 1:.0%} over): {'met' if all(met) else 'MISSED'}")
-    return all(met)
-
-
-if __name__ == "__main__":
-    sys.exit(not main())
+        return all([is_reading_linear(), asyncio.run(is_early_start_near_the_best(Path(folder)))])

@@ -2,18 +2,22 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
+from itertools import takewhile
 
 from callgate.model import Event
 from callgate.store.batch_log import BatchLog
 from callgate.store.link import Reply
 from callgate.tasks import spawn
 
+_Pending = tuple[Event, int | None, Reply | None]
+"""An event, the id that it has once it is stored, and what must be settled before it is sent."""
+
 
 class Outbox:
     def __init__(self) -> None:
         self._log: BatchLog | None = None
         self._on_done: Callable[[], None] | None = None
-        self._pending: list[tuple[Event, int | None, Reply | None]] = []
+        self._pending: list[_Pending] = []
         self._is_storing = False
         self._ready: list[Event] = []
         self._has_news = asyncio.Event()
@@ -47,6 +51,7 @@ class Outbox:
             pending, self._pending = self._pending, []
             if log and (log.has_new_calls or any(event_id is not None for _, event_id, _ in pending)):
                 await log.save()
+                pending += self._take_stored(log.stored)
             if unsettled := [after for _, _, after in pending if after and not after.done()]:
                 await asyncio.wait(unsettled)
             for event, event_id, _ in pending:
@@ -57,6 +62,12 @@ class Outbox:
             if pending and pending[-1][0].name == "done":
                 self._close()
         self._is_storing = False
+
+    def _take_stored(self, stored: int) -> list[_Pending]:
+        """Those that came in time for the trip of earlier ones."""
+        taken = list(takewhile(lambda it: it[1] is not None and it[1] < stored, self._pending))
+        del self._pending[: len(taken)]
+        return taken
 
     def _close(self) -> None:
         on_done, self._on_done = self._on_done, None

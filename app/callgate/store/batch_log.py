@@ -78,23 +78,26 @@ class BatchLog:
     def _renew(self) -> None:
         spawn(self.save())
 
-    async def _send(self) -> bool:
-        """One trip. Returns whether the batch is still this worker's to write."""
-        if self._is_sealed:
-            return False
-        first, calls_size, asked_at = self.stored, len(self._calls), time.monotonic()
+    def _page(self, first: int) -> list[bytes]:
         entries, size = [], 0
         for event in self._events[first : first + _APPEND_EVENTS]:
             if size < _APPEND_BYTES:
                 entries.append(pack_event(event))
                 size += len(event.data)
+        return entries
+
+    async def _send(self) -> bool:
+        """One trip. Returns whether the batch is still this worker's to write."""
+        if self._is_sealed:
+            return False
+        first, calls_size, asked_at = self.stored, len(self._calls), time.monotonic()
         shared, age_ms = self._shared, int((asked_at - self._caller.arrived) * 1000)
         state, count = await shared.link.run(
             "batch_append",
             self._keys,
             *(self._caller.client.name, age_ms, shared.leases.length_ms, shared.batch_ttl_ms),
-            *(self._calls_stored, bytes(self._calls[self._calls_stored :]), first, *entries),
-            size=size,
+            *(self._calls_stored, bytes(self._calls[self._calls_stored :]), first),
+            tail=lambda: self._page(first),
         )
         if state == b"behind":
             self.stored, self._calls_stored = count, 0

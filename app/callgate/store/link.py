@@ -4,7 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import structlog
 
@@ -23,6 +23,8 @@ _CANNOT_WRITE = ("OOM", "READONLY", "MISCONF", "NOREPLICAS")
 log = structlog.get_logger()
 
 Reply = asyncio.Future[Any]
+Tail = Callable[[], Sequence[bytes]]
+"""Gives an operation's last arguments as its trip leaves, so that it carries all that is known by then."""
 
 
 class StoreError(Exception):
@@ -41,6 +43,13 @@ class _Operation:
     arguments: Sequence[Any]
     size: int
     reply: Reply
+    tail: Tail | None = None
+
+    def complete(self) -> Self:
+        if self.tail:
+            last, self.tail = self.tail(), None
+            self.arguments, self.size = (*self.arguments, *last), self.size + sum(map(len, last))
+        return self
 
 
 @dataclass(slots=True)
@@ -63,11 +72,11 @@ class Link:
     def problem(self) -> str | None:
         return next((lane.problem for lane in self._lanes.values() if lane.problem), None)
 
-    def run(self, name: str, keys: Sequence[str], *arguments: Any, size: int = 0) -> Reply:
+    def run(self, name: str, keys: Sequence[str], *arguments: Any, size: int = 0, tail: Tail | None = None) -> Reply:
         """Queue one `op` of the script. The reply may be ignored. While its node is down, it fails at once."""
         node = self.server.node_of(keys[0])
         lane = self._lanes.get(node) or self._lanes.setdefault(node, _Lane(self))
-        operation = _Operation(name, keys, arguments, size, asyncio.get_running_loop().create_future())
+        operation = _Operation(name, keys, arguments, size, asyncio.get_running_loop().create_future(), tail)
         lane.add(operation)
         return operation.reply
 
@@ -133,7 +142,7 @@ class _Lane:
     async def _travel(self, trip: _Trip) -> None:
         self._is_boarding, size = False, 0
         while self._queue and len(trip.operations) < _TRIP_OPERATIONS and size < _TRIP_BYTES:
-            trip.operations.append(self._queue.popleft())
+            trip.operations.append(self._queue.popleft().complete())
             size += trip.operations[-1].size
         if self._queue:
             self._board_soon()
