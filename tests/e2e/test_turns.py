@@ -248,6 +248,7 @@ async def test_a_turn_without_calls_is_done_at_once(gateway):
         ("openai-chat", b"", 422, "holds no openai-chat"),
         ("openai-chat", lines(calls("write")) + b"nonsense\n", 400, "Event 2"),
         ("openai-chat", lines(calls("write", "write", "write")), 413, "max_calls"),
+        ("openai-chat?local=ask,write", lines(calls("write")), 422, "local: takes one name"),
         ("openai-chat?budgte=1", lines(calls("write")), 422, "budgte"),
         ("openai-chat?max_result_chars=0", lines(calls("write")), 422, "max_result_chars"),
     ],

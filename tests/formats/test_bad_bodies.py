@@ -89,3 +89,32 @@ def test_a_stream_that_ends_inside_an_event_has_broken_off():
     body = json.dumps(chunk(entry(0, "x", "f", {"a": 1}))).encode() + b'\n{"choi'
     reading = read("openai-chat", [body], early=False)
     assert (reading.refusals, reading.summary()["error"]["kind"]) == (["cancelled"], "broken_stream")
+
+
+@pytest.mark.parametrize(
+    ("ending", "kind", "words"),
+    [
+        (b'{\n  "error": {\n    "code": 503,\n    "message": "Busy"\n  }\n}\n', "provider_error", "reported: Busy"),
+        (b'error: {"code":500,"message":"Busy"}\n\n', "provider_error", "reported: Busy"),
+        (b"event: error\ndata: Busy\n\n", "provider_error", "reported: Busy"),
+        (b"event: error\n\n", "provider_error", "reported"),
+        (b'data: {"choices":[{"delta":{},"error":{"message":"Busy"}}]}\n\n', "provider_error", "reported: Busy"),
+        (b"<html>502 Bad Gateway</html>\n\n", "broken_stream", "Event 2 of the body cannot be read"),
+    ],
+)
+def test_an_error_in_a_stream_is_heard_however_it_is_framed(ending, kind, words):
+    body = b"data: %b\n\n" % json.dumps(chunk(entry(0, "x", "f", {"a": 1}))).encode()
+    reading = read("openai-chat", [body, ending], "text/event-stream", early=False, lenient=True)
+    error = reading.summary()["error"]
+    assert (reading.refusals, error["kind"]) == (["cancelled"], kind)
+    assert words in error["message"]
+
+
+@pytest.mark.parametrize("before", [b"", b": hello\nid: 1\nretry: 5\nx-trace: 7\n\n data: "])
+def test_a_stream_may_hold_other_fields_or_be_one_bare_response(before):
+    assert read("openai-chat", [before, json.dumps(MESSAGE).encode()], "text/event-stream").run == [("f", {"a": 1})]
+
+
+def test_a_chat_message_with_a_legacy_call_is_no_anthropic_turn():
+    with pytest.raises(WrongShape, match="looks like openai-chat"):
+        read_whole("anthropic", {"role": "assistant", "content": "", "function_call": {"name": "f"}})

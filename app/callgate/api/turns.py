@@ -8,6 +8,7 @@ from pydantic import Field
 from callgate.api import schemas
 from callgate.api.bodies import RunOptions
 from callgate.api.gateway import gateway_of
+from callgate.api.problems import Problem
 from callgate.api.requests import caller_of, chunks_of, read_query
 from callgate.api.streaming import respond
 from callgate.api.turn_upload import TurnUpload
@@ -49,6 +50,8 @@ async def run_turn(request: Request, format: Format) -> Response:
     limits = gateway.config.limits
     gateway.dispatcher.check_room()
     query = read_query(request, TurnOptions)
+    if any("," in name for name in query.local):  # it would match no call, and those meant for approval would run
+        raise Problem(422, "local: takes one name. Repeat it for several: ?local=ask_user&local=refund")
     room = Room(query.max_result_chars, query.max_turn_chars)
     turn = Turn(format, request.headers.get("content-type", ""), limits, room)
     upload = TurnUpload(turn, gateway.dispatcher, caller, query.options(limits), frozenset(query.local))

@@ -26,7 +26,7 @@ class Anthropic(BlockReader):
     def recognises(event: Json) -> bool:
         if event.get("type") in _EVENTS:
             return True
-        if event.get("role") != "assistant" or event.get("tool_calls"):
+        if event.get("role") != "assistant" or event.get("tool_calls") or event.get("function_call"):
             return False
         content = event.get("content")
         if not isinstance(content, list):

@@ -1,6 +1,7 @@
 """Cuts a body into the texts of its events. A chunk may end anywhere, inside a character too."""
 
 import codecs
+import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from callgate.formats.nesting import Nesting
 from callgate.formats.values import NotJson, WrongShape
 
 _NOT_SPACE = re.compile(rb"[^ \t\r\n]")
+_FIELD_NAME = re.compile(rb"[\w-]*")
 _BEFORE_JSON = codecs.BOM_UTF8 + b" \t\r\n"
 
 
@@ -60,13 +62,15 @@ class JsonLines(Framing):
 
 
 class ServerSentEvents(JsonLines):
+    """A server that fails in mid-stream may write its error bare, or in a field of its own. Neither may be skipped."""
+
     def __init__(self) -> None:
         super().__init__()
         self._name = b""
         self._data: list[bytes] = []
 
     def _read(self, line: bytes) -> Iterator[bytes]:
-        field, _, value = line.partition(b":")
+        field, _, value = line.lstrip().partition(b":")
         if field == b"data":
             self._data.append(value)
         elif field == b"event":
@@ -74,8 +78,20 @@ class ServerSentEvents(JsonLines):
         elif not line:
             name, data = self._name, b"\n".join(self._data).strip()
             self._name, self._data = b"", []
-            if data:
-                yield b'{"error":%b}' % data if name == b"error" else data
+            if name == b"error":
+                yield _as_error(data)
+            elif data:
+                yield data
+        elif field == b"error":
+            yield _as_error(value.strip())
+        elif not _FIELD_NAME.fullmatch(field):
+            self._data.append(line)
+
+
+def _as_error(report: bytes) -> bytes:
+    if not report.startswith(b"{"):
+        report = json.dumps(report.decode(errors="replace")).encode()
+    return b'{"type":"error","error":%b}' % report
 
 
 class JsonBody(Framing):

@@ -138,9 +138,10 @@ def _reported_error(event: Json) -> Any:
         return event["error"]
     if "error" in (event.get("type"), event.get("object")):
         return event
-    response = event.get("response")
-    if isinstance(response, dict) and response.get("error"):
-        return response["error"]
+    choices = event.get("choices")
+    inner = choices[0] if choices and isinstance(choices, list) else event.get("response")
+    if isinstance(inner, dict) and inner.get("error"):
+        return inner["error"]
     return next((it or name for name, it in event.items() if name.endswith("Exception") and it is not None), None)
 
 
