@@ -80,6 +80,8 @@ async def test_what_is_no_turn_of_that_format_is_refused(gate):
         await gate.turn("gemini", stream("anthropic"))
     with pytest.raises(TypeError, match="not str"):
         await gate.turn("gemini", "Hello")
+    with pytest.raises(TypeError, match="a dict or an SDK's object, not bytes"):
+        await gate.turn("gemini", iter([b"data: {}"]))
 
 
 async def test_the_async_client_takes_async_streams_and_functions(gateway):

@@ -79,8 +79,10 @@ class Upload:
         added = _ADDED_MEMBERS.union(_ADDED_AT_STOPS.get(str(kind), ()))
         if isinstance(event, Mapping):
             members = {name: value for name, value in event.items() if name not in added}
-        else:
+        elif hasattr(event, "model_dump"):
             members = event.model_dump(mode="json", by_alias=True, exclude_unset=True, exclude=added, warnings=False)
+        else:
+            raise TypeError(f"an event of a stream is a dict or an SDK's object, not {type(event).__name__}")
         self._lines.append(json.dumps(members, separators=(",", ":"), default=_plain).encode() + b"\n")
         return self._lines[-1]
 
