@@ -14,12 +14,14 @@ openapi: 3.0.3
 paths:
   /it:
     get:
-      summary: 東京
+      summary: "東京 \\uD83D\\uDE00"
       parameters:
-        - {name: q, in: query, schema: {enum: [NO, on, 2024-01-01, 12:30:00, =]}}
+        - {name: q, in: query, schema: {enum: [NO, on, 2024-01-01, 12:30:00, =, <<, 18_24, 0b1]}}
+        - {name: n, in: query, schema: {enum: [010, 0x0b, 1e3, -1.5]}}
       responses:
         200: {description: ok}
 """
+FILE = {"type": "string", "format": "binary"}
 DOUBLING = "openapi: 3.0.3\na0: &a0 {k: 1}\n"
 
 
@@ -31,8 +33,18 @@ def taking(schema, media_type="application/json"):
 async def test_yaml_is_read_by_the_rules_of_1_2(api, tmp_path, data):
     (tmp_path / "spec.yaml").write_bytes(data)
     tool = api.load(tmp_path / "spec.yaml").tools["get_it"]
-    assert tool.description == "東京"
-    assert tool.input_schema["properties"]["q"]["enum"] == ["NO", "on", "2024-01-01", "12:30:00", "="]
+    assert tool.description == "東京 😀"
+    assert tool.input_schema["properties"]["q"]["enum"] == [
+        "NO",
+        "on",
+        "2024-01-01",
+        "12:30:00",
+        "=",
+        "<<",
+        "18_24",
+        "0b1",
+    ]
+    assert tool.input_schema["properties"]["n"]["enum"] == [10, 11, 1000, -1.5]
 
 
 @pytest.mark.parametrize(
@@ -43,6 +55,7 @@ async def test_yaml_is_read_by_the_rules_of_1_2(api, tmp_path, data):
         ("a.yaml", "<html></html>", "not an OpenAPI document"),
         ("a.yaml", "", "not an OpenAPI document"),
         ("a.yaml", "openapi: 3.0.3\npaths: [", "not valid YAML: line 2"),
+        ("a.yaml", "openapi: \x01", "position 10: unacceptable character #x0001"),
         ("a.json", '{"openapi": ', "not valid JSON.*line 1"),
         ("a.yaml", "openapi: 3.0.3\npaths: []", "`paths`"),
         ("a.yaml", "openapi: 3.0.3\na: &a [*a]", "aliases"),
@@ -68,6 +81,8 @@ async def test_a_missing_file_is_named(api, tmp_path):
     [
         (taking({}, "application/xml"), "application/xml"),
         (taking({"properties": {"photo": {"format": "binary"}}}, "multipart/form-data"), "file as 'photo'"),
+        (taking({"allOf": [{"properties": {"photo": {"anyOf": [FILE]}}}]}, "multipart/form-data"), "file as 'photo'"),
+        (taking(FILE, "*/*"), "file as its body"),
         (taking({"$ref": "#/components/schemas/Absent"}), "not in the document"),
         (taking({"$ref": "#/components/schemas/Loop"}), "loop"),
         (taking({"$ref": "spec.json#/components"}), "only #/ pointers"),

@@ -11,6 +11,7 @@ SCHEMAS = {
     "Name": {"type": "string"},
     "Id": {"type": "integer", "readOnly": True},
     "Tree": {"type": "object", "properties": {"n": {"type": "integer"}, "kids": {"items": ref("Tree")}}},
+    "Stored": {"properties": {"id": ref("Id")}},
     "Cat": {"type": "object"},
     "Dog": {"type": "object"},
     "a/b é": {"type": "boolean"},
@@ -40,6 +41,13 @@ def tool_for(api, schema):
         ({"oneOf": [ref("Cat"), ref("Dog")], "discriminator": {"propertyName": "kind"}}, {"kind": "Cat"}, 1),
         ({"prefixItems": [ref("a~1b%20é"), ref("a_b__")]}, [True, 1], [1, True]),
         ({"type": "string", "pattern": "^(?!x)"}, "a", "x"),
+        ({"pattern": r"^[\w-.]+\d-[+-\da-c]$"}, "a-b.1-b", "a/1-b"),
+        ({"pattern": r"^[\\-a]$"}, "^", "-"),
+        ({"type": "string", "title": 404, "description": None, "maxLength": None, "enum": None}, "a", 1),
+        ({"const": None}, None, 1),
+        ({"allOf": [ref("Stored"), {"required": ["id", "a"]}]}, {"a": 1}, {}),
+        ({"allOf": [ref("Stored")], "required": ["id", "a"]}, {"a": 1}, {}),
+        ({"properties": {"id": {"allOf": [ref("Id")]}}, "required": ["id", "a"]}, {"a": 1}, {}),
     ],
 )
 async def test_a_schema_means_what_the_document_meant(api, schema, good, bad):

@@ -33,6 +33,8 @@ class Body:
         self.schema = media.get("schema", {})
         if chosen in (_FORM, _MULTIPART):
             self._read_fields(document, media)
+        elif chosen.endswith("*") and _is_file(document, self.schema):
+            raise Unusable("takes a file as its body, which JSON arguments cannot hold")
 
     def encode(self, value: Any) -> tuple[str, bytes]:
         """The content type and the bytes."""
@@ -47,8 +49,9 @@ class Body:
         return f"{_MULTIPART}; boundary={boundary}", f"{parts}--{boundary}--\r\n".encode()
 
     def _read_fields(self, document: Document, media: dict[str, Any]) -> None:
-        schema = document.section(self.schema, "a form's schema")
-        self._fields = document.section(schema.get("properties", {}), "a form with `properties`")
+        self._fields: dict[str, Any] = {}
+        for part in document.parts(document.section(self.schema, "a form's schema"), "allOf"):
+            self._fields |= document.section(part.get("properties") or {}, "a form with `properties`")
         if files := [name for name, field in self._fields.items() if _is_file(document, field)]:
             raise Unusable(f"takes a file as {files[0]!r}, which JSON arguments cannot hold")
         self._styles: dict[str, Style] = {}
@@ -93,8 +96,9 @@ def _bare(media_type: str) -> str:
 
 
 def _is_file(document: Document, node: Any) -> bool:
-    field = document.resolve(node)
-    item = document.resolve(field.get("items", field)) if isinstance(field, dict) else None
-    return isinstance(item, dict) and (
-        item.get("format") == "binary" or ("contentMediaType" in item and "contentEncoding" not in item)
+    """Whether it is a file or a list of them, perhaps as one branch beside null."""
+    parts = document.parts(node, "allOf", "anyOf", "oneOf")
+    items = (item for part in parts for item in document.parts(part.get("items", part)))
+    return any(
+        it.get("format") == "binary" or ("contentMediaType" in it and "contentEncoding" not in it) for it in items
     )

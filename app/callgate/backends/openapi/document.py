@@ -1,5 +1,6 @@
 """Reading an OpenAPI document into plain JSON values, and following references inside it."""
 
+from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
@@ -7,9 +8,11 @@ from jsonpointer import JsonPointerException, resolve_pointer
 from ruamel.yaml import YAML
 from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.reader import ReaderError
 
 from callgate import jsonio
 from callgate.backends.imports import Unusable
+from callgate.formats.values import mend
 
 MAX_BYTES = 32 * 1024 * 1024
 _MAX_DEPTH = 200
@@ -69,6 +72,15 @@ class Document:
             raise Unusable(f"has {what} that is not an object")
         return found
 
+    def parts(self, schema: Any, *keywords: str) -> Iterator[dict[str, Any]]:
+        """A schema, and at any depth those that it is made of under these keywords, such as `allOf`."""
+        nodes, seen = [schema], set[int]()
+        for node in nodes:  # grows as it is read
+            if id(node) not in seen and isinstance(part := self.resolve(node), dict):
+                seen.add(id(node))
+                yield part
+                nodes += (it for keyword in keywords if isinstance(part.get(keyword), list) for it in part[keyword])
+
 
 def _read_json(data: bytes) -> Any:
     try:
@@ -78,7 +90,7 @@ def _read_json(data: bytes) -> Any:
 
 
 class _Constructor(SafeConstructor):
-    """To YAML 1.2, `2024-01-01` and `=` are text."""
+    """To YAML 1.2, `2024-01-01`, `18_24`, `0b1` and `=` are text."""
 
     _merged = 0
 
@@ -89,9 +101,20 @@ class _Constructor(SafeConstructor):
         if self._merged > _MAX_VALUES // 10:
             raise BadDocument(_TOO_MUCH)
 
+    def construct_text(self, node: Any) -> str:
+        """JSON and Java's writers escape an emoji as two surrogates, which the parser leaves apart."""
+        return mend(self.construct_yaml_str(node), "replace")
 
-for _tag in ("timestamp", "value", "binary"):
-    _Constructor.add_constructor(f"tag:yaml.org,2002:{_tag}", SafeConstructor.construct_yaml_str)
+    def construct_number(self, node: Any) -> Any:
+        if "_" in node.value or "0b" in node.value[:3]:
+            return self.construct_text(node)
+        return self.construct_yaml_int(node) if node.tag.endswith("int") else self.construct_yaml_float(node)
+
+
+for _tag in ("str", "timestamp", "value", "binary", "merge"):
+    _Constructor.add_constructor(f"tag:yaml.org,2002:{_tag}", _Constructor.construct_text)
+for _tag in ("int", "float"):
+    _Constructor.add_constructor(f"tag:yaml.org,2002:{_tag}", _Constructor.construct_number)
 
 
 def _read_yaml(data: bytes) -> Any:
@@ -103,8 +126,11 @@ def _read_yaml(data: bytes) -> Any:
     except MarkedYAMLError as error:
         cause = str(error.problem).partition(" with value ")[0]
         raise Unreadable(f"is not valid YAML: line {error.problem_mark.line + 1}: {cause}. Correct it there") from None
+    except ReaderError as error:
+        cause = f"position {error.position + 1}: {str(error).splitlines()[0]}"
+        raise Unreadable(f"is not valid YAML in UTF-8: {cause}. Correct it there") from None
     except (YAMLError, ValueError, TypeError) as error:
-        raise Unreadable(f"is not valid YAML in UTF-8: {str(error).splitlines()[0]}. Correct it there") from None
+        raise Unreadable(f"is not valid YAML: {str(error).splitlines()[0]}. Correct it there") from None
 
 
 class _Expansion:

@@ -1,6 +1,7 @@
 """From a document's schemas to one self-contained JSON Schema 2020-12 for each tool."""
 
 import re
+from collections.abc import Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,15 +12,18 @@ _HOLDS_ONE = {
     *("additionalProperties", "contains", "else", "if", "items", "not", "propertyNames", "then"),
     *("unevaluatedItems", "unevaluatedProperties"),
 }
-_HOLDS_LIST = {"allOf", "anyOf", "oneOf", "prefixItems"}
+_HOLDS_LIST = {"anyOf", "oneOf", "prefixItems"}
 _HOLDS_NAMED = {"dependentSchemas", "patternProperties", "properties"}
 _COPIED = {
-    *("const", "contentEncoding", "contentMediaType", "default", "dependentRequired", "deprecated", "description"),
+    *("const", "contentEncoding", "contentMediaType", "default", "dependentRequired", "deprecated"),
     *("enum", "exclusiveMaximum", "exclusiveMinimum", "format", "maxContains", "maximum", "maxItems", "maxLength"),
     *("maxProperties", "minContains", "minimum", "minItems", "minLength", "minProperties", "multipleOf", "pattern"),
-    *("title", "type", "uniqueItems"),
+    *("type", "uniqueItems"),
 }
+_MAY_BE_NULL = {"const", "default", "example"}
 _NULL = {"type": "null"}
+_ESCAPE_OR_CLASS = re.compile(r"\\.|\[(?:\\.|[^\]\\])*+\]")
+_ESCAPE_OR_HYPHEN = re.compile(r"(\\[dswDSW])-|-(?=\\[dswDSW])|(\\.)")
 
 
 @dataclass(frozen=True)
@@ -66,17 +70,28 @@ class Schemas:
             self._names[reference] = name
         return self._names[reference]
 
-    def _convert(self, node: Any, uses: list[str]) -> Any:
+    def _convert(self, node: Any, uses: list[str], unsent: Set[str] = frozenset()) -> Any:
+        """`unsent` are the `readOnly` properties of the `allOf` that this is a part of."""
         if isinstance(node, bool):
             return node
         if not isinstance(node, dict):
             raise Unusable("has a schema that is not an object")
+        if "required" in node or "allOf" in node:
+            unsent = unsent | self._unsent_names(node)
         schema: dict[str, Any] = {}
         for keyword, value in node.items():
-            if keyword in _COPIED or (keyword in ("required", "examples") and isinstance(value, list)):
+            if value is None and keyword not in _MAY_BE_NULL:  # as a key with nothing after it reads in YAML
+                continue
+            if keyword in ("title", "description"):
+                schema[keyword] = str(value)
+            elif keyword == "pattern" and isinstance(value, str):
+                schema[keyword] = _plain_hyphens(value)
+            elif keyword in _COPIED or (keyword in ("required", "examples") and isinstance(value, list)):
                 schema[keyword] = value
             elif keyword in _HOLDS_ONE:
                 schema[keyword] = self._convert(value, uses)
+            elif keyword == "allOf":
+                schema[keyword] = [self._convert(part, uses, unsent) for part in _shaped(keyword, value, list)]
             elif keyword in _HOLDS_LIST:
                 convert = self._branch if keyword in ("anyOf", "oneOf") else self._convert
                 schema[keyword] = [convert(part, uses) for part in _shaped(keyword, value, list)]
@@ -90,7 +105,6 @@ class Schemas:
             elif keyword == "example":
                 schema.setdefault("examples", [value])
         if "required" in schema:
-            unsent = node.get("properties", {}).keys() - schema.get("properties", {}).keys()
             schema["required"] = [name for name in dict.fromkeys(map(str, schema["required"])) if name not in unsent]
         if "discriminator" in node and "oneOf" in schema and "anyOf" not in schema:
             schema["anyOf"] = schema.pop("oneOf")  # the branches may overlap, as the discriminator picks among them
@@ -103,14 +117,26 @@ class Schemas:
 
     def _unsent(self, node: Any) -> bool:
         """A `readOnly` property belongs to answers alone, even where it is `required`."""
-        node = self._document.resolve(node)
-        return isinstance(node, dict) and node.get("readOnly") is True
+        return any(part.get("readOnly") is True for part in self._document.parts(node, "allOf"))
+
+    def _unsent_names(self, node: Any) -> set[str]:
+        declared = (part.get("properties") for part in self._document.parts(node, "allOf"))
+        return {name for it in declared if isinstance(it, dict) for name in it if self._unsent(it[name])}
 
 
 def _shaped(keyword: str, value: Any, shape: type) -> Any:
     if not isinstance(value, shape):
         raise Unusable(f"has a schema whose `{keyword}` is not {'a list' if shape is list else 'an object'}")
     return value
+
+
+def _plain_hyphens(pattern: str) -> str:
+    r"""In JavaScript's `[\w-.]` the hyphen stands for itself. The validator would refuse it as a range."""
+
+    def escaped(found: re.Match[str]) -> str:
+        return found[2] or rf"{found[1] or ''}\-"
+
+    return _ESCAPE_OR_CLASS.sub(lambda found: _ESCAPE_OR_HYPHEN.sub(escaped, found[0]), pattern)
 
 
 def _numeric_bounds(schema: dict[str, Any]) -> None:
