@@ -42,6 +42,10 @@ class Error:
     http_status: int | None = None
     retry_after_ms: int | None = None
 
+    def __post_init__(self) -> None:
+        if not self.message.isascii():  # a tool's words may hold a lone surrogate, as a file's name does
+            object.__setattr__(self, "message", self.message.encode(errors="replace").decode())
+
     def fields(self) -> dict[str, Any]:
         known = {"http_status": self.http_status, "retry_after_ms": self.retry_after_ms}
         return {

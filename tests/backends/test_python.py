@@ -3,8 +3,10 @@
 import asyncio
 import datetime
 import threading
+from typing import Annotated
 
 import pytest
+from pydantic import AfterValidator
 
 from callgate import ToolError, TransientError
 
@@ -26,8 +28,30 @@ async def fail(how: str, acted: bool = False):
         "passing": TransientError("Busy.", may_have_run=acted),
         "crash": ValueError("password=hunter2"),
         "exit": SystemExit(1),
+        "panic": BaseException(),
+        "surrogate": ToolError("No file caf\udce9."),
         "cancelled": asyncio.CancelledError(),
     }[how]
+
+
+def country_code(name):
+    if not name:
+        raise ToolError("Name a country.")
+    return {"Peru": "PE"}[name]
+
+
+def ship(country: Annotated[str, AfterValidator(country_code)]):
+    return country
+
+
+def pages(refuse: bool = False):
+    yield threading.current_thread().name
+    if refuse:
+        raise ToolError("No more.")
+
+
+async def lines():
+    yield "one"
 
 
 def block():
@@ -75,10 +99,11 @@ async def test_schema_and_values_follow_the_type_hints(start_tools):
     ("how", "acted", "kind", "may_have_run", "attempts"),
     [
         ("refusal", False, "tool_error", False, (1, 1)),
+        ("surrogate", False, "tool_error", False, (1, 1)),
         ("refusal", True, "tool_error", True, (1, 1)),
         ("passing", False, "transient", False, (2, 2)),
         ("passing", True, "transient", True, (2, 1)),
-        *((how, False, "internal", True, (1, 1)) for how in ("crash", "exit", "cancelled", "unwritable")),
+        *((how, False, "internal", True, (1, 1)) for how in ("crash", "exit", "panic", "cancelled", "unwritable")),
     ],
 )
 async def test_ways_of_failing(start_tools, is_write, how, acted, kind, may_have_run, attempts):
@@ -104,3 +129,18 @@ async def test_a_call_that_times_out_waiting_for_a_thread_never_runs(start_tools
     results = await gateway.results(*(call("block", name) for name in "abc"))
     assert {result["error"]["kind"] for result in results.values()} == {"timeout"}
     assert runs == ["block"] * 2
+
+
+async def test_a_validator_that_raises_fails_its_call_alone(start_tools):
+    gateway = await start_tools("ship")
+    results = await gateway.results(*(call("ship", name, country=name) for name in ("Peru", "Oz", "")))
+    assert results.pop("Peru")["result"] == "PE"
+    errors = {name: (it["error"]["kind"], it["error"]["may_have_run"]) for name, it in results.items()}
+    assert errors == {"Oz": ("internal", False), "": ("tool_error", False)}
+
+
+async def test_a_generator_gives_a_list_and_runs_as_any_function_does(start_tools):
+    gateway = await start_tools("pages", "lines")
+    assert (await gateway.one(call("pages")))["result"] == ["callgate-own"]
+    assert (await gateway.one(call("pages", refuse=True)))["error"]["message"] == "No more."
+    assert (await gateway.one(call("lines")))["result"] == ["one"]

@@ -32,7 +32,7 @@ class PythonBackend(Backend):
         try:
             module = _import(section.module, config.source.folder)
         except (Exception, SystemExit) as error:
-            cause = f"cannot be imported: {error} ({_origin(error)}). Put it beside this file, or install it"
+            cause = f"cannot be imported: {error} ({_origin(error)}). {_mend_for(section.module, error)}"
             raise config.source.error(("backends", name, "module"), cause) from error
         self._threads = asyncio.Semaphore(section.threads)
         self._catalog = Catalog([self._operation(module, name, tool) for name, tool in section.tools.items()])
@@ -66,10 +66,16 @@ class PythonBackend(Backend):
             value = call() if inspect.iscoroutinefunction(function) else await self._in_thread(call)
             if inspect.isawaitable(value):
                 value = await value
+            if inspect.isgenerator(value):  # its body runs only now, and may block
+                value = await self._in_thread(functools.partial(list, value))
+            elif inspect.isasyncgen(value):
+                value = [item async for item in value]
         except (ToolError, TransientError) as error:
             kind = Kind.TOOL_ERROR if isinstance(error, ToolError) else Kind.TRANSIENT
             return failure(kind, str(error) or "The tool gave no reason.", may_have_run=error.may_have_run)
-        except (Exception, SystemExit, KeyboardInterrupt) as error:
+        except asyncio.CancelledError:
+            raise
+        except BaseException as error:
             message = f"The tool crashed with {type(error).__name__}."
             return failure(Kind.INTERNAL, message, may_have_run=True, cause=_origin(error))
         try:
@@ -124,6 +130,10 @@ class _Signature:
         except ValidationError as error:
             faults = (f"/{'/'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors()[:20])
             raise Refused(Kind.SCHEMA, f"Invalid arguments. {'; '.join(faults)}") from None
+        except ToolError as error:  # a type hint may bring validators, which are the tool's own code
+            raise Refused(Kind.TOOL_ERROR, str(error)) from None
+        except Exception as error:
+            raise Refused(Kind.INTERNAL, f"The tool crashed with {type(error).__name__} on its arguments.") from None
 
 
 def _import(name: str, folder: Path) -> ModuleType:
@@ -140,6 +150,14 @@ def _import(name: str, folder: Path) -> ModuleType:
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def _mend_for(module: str, error: BaseException) -> str:
+    if module.endswith(".py"):
+        return "Name it as `import` does, without .py"
+    if isinstance(error, ModuleNotFoundError):
+        return "Put it beside this file, or install it"
+    return "Correct the module"
 
 
 def _origin(error: BaseException) -> str:
