@@ -6,7 +6,7 @@ from urllib.parse import parse_qsl, quote
 
 from callgate import jsonio
 from callgate.backends.base import Backend, Catalog, Operation, Send
-from callgate.backends.http.encoding import escape, pairs, path_value
+from callgate.backends.http.encoding import escape, pairs, path_value, query_value
 from callgate.backends.http.sender import Request, Sender
 from callgate.config import Config
 from callgate.config.backends import HttpConfig, HttpToolConfig
@@ -49,17 +49,17 @@ class _Endpoint:
         self._tool = tool
         self._path = Template(("/" if path[:1] not in "/" else "") + _escape_literals(path))
         self._query = {name: Template(value) for name, value in parse_qsl(query, keep_blank_values=True)}
-        self._named = {name for template in (self._path, *self._query.values()) for name in template.arguments}
+        self._named = dict.fromkeys(name for it in (self._path, *self._query.values()) for name in it.arguments)
 
     def implied_schema(self) -> dict[str, Any]:
         """Any object, with what the path needs spelled out for the model."""
-        if not (names := self._path.arguments):
+        if not (names := self._named):
             return {"type": "object"}
-        return {"type": "object", "properties": {name: {} for name in names}, "required": sorted(set(names))}
+        return {"type": "object", "properties": {name: {} for name in names}, "required": sorted(names)}
 
     def request(self, arguments: dict[str, Any], context: Mapping[str, str]) -> Request:
         method, path = self._tool.method, self._path.fill(context, arguments, path_value)
-        query = [(escape(name), escape(value.fill(context, arguments))) for name, value in self._query.items()]
+        query = [(escape(name), escape(it.fill(context, arguments, query_value))) for name, it in self._query.items()]
         rest = {name: value for name, value in arguments.items() if name not in self._named}
         if method in ("GET", "HEAD", "DELETE"):
             free = (name for name in rest if name.partition("[")[0] not in self._query)

@@ -21,6 +21,12 @@ def path_value(name: str, value: Any) -> str:
     return escape(value)
 
 
+def query_value(name: str, value: Any) -> str:
+    if value is None:
+        raise Refused(Kind.SCHEMA, f"{name!r} is part of a URL, so it cannot be missing or null.")
+    return jsonio.as_text(value)
+
+
 def header_value(name: str, value: Any) -> str:
     if _CONTROL.search(text := jsonio.as_text(value)):
         raise Refused(Kind.SCHEMA, f"{name!r} goes into a header, so it cannot hold a line break or control character.")

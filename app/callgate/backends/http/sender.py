@@ -19,6 +19,7 @@ from callgate.model import Kind, Outcome
 _IDLE_S = 4  # servers commonly close at 5 s, and a write sent as they do so is left uncertain
 _CONNECT_S = 10
 _REFUSAL_BYTES = 16_384
+_HEADER_BYTES = 65_536  # cookies and security policies outgrow the usual 8 KiB
 _DOWN_S = 60
 
 
@@ -38,6 +39,8 @@ class Sender:
 
     def __init__(self, base_url: str, headers: Mapping[str, str], query: Mapping[str, str], max_bytes: int) -> None:
         base = URL(base_url)
+        if "authorization" in map(str.lower, headers):  # aiohttp refuses to choose between the two
+            base = base.with_user(None)
         self._base = str(base.with_query(None).with_fragment(None)).rstrip("/")
         self._bare_path = "/" if base.path.endswith("/") else ""
         self._headers = {name.title(): Template(value) for name, value in headers.items()}
@@ -75,6 +78,7 @@ class Sender:
             cookie_jar=aiohttp.DummyCookieJar(),
             timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_S),
             headers={"User-Agent": "callgate"},
+            max_field_size=_HEADER_BYTES,
         )
         session._retry_connection = False  # else it resends a GET, PUT or DELETE whose connection dies
         return session
@@ -116,7 +120,7 @@ async def read_body(answer: aiohttp.ClientResponse, limit: int) -> bytes:
 async def _refusal(answer: aiohttp.ClientResponse, attempt: Attempt) -> Outcome:
     try:
         words = (await read_body(answer, _REFUSAL_BYTES))[:_REFUSAL_BYTES].decode(answer.charset or "utf-8", "replace")
-    except (aiohttp.ClientError, LookupError):
+    except (aiohttp.ClientError, LookupError, ValueError):
         words = ""  # the status has already said what happened
     return Outcome(error=status_error(answer.status, attempt, words, answer.headers.get("Retry-After")))
 
