@@ -1,10 +1,14 @@
 """What a file, and the environment, are taken to mean."""
 
 import codecs
+import re
+from pathlib import Path
 
 import pytest
 
 from callgate.config import load_config
+from callgate.model import Identity
+from callgate.registry import Registry
 from tests.support.configs import faults_of, shop, write
 
 FILE = """\
@@ -110,3 +114,14 @@ def test_offline_needs_no_variable():
     file = {"redis_url": "redis://:${CG_PASSWORD}@${CG_HOST}:${CG_PORT}", "backends": section, "clients": clients}
     unset = load_config(file, offline=True).source.unset
     assert len(unset) == len(faults_of(file)) == 8
+
+
+def test_the_example_in_the_manual(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs/configuration.md").read_text("utf-8")
+    for name in ("BILLING_TOKEN", "ASSISTANT_KEY", "OPS_KEY"):
+        monkeypatch.setenv(name, name.lower())
+    monkeypatch.delenv("REDIS_URL", raising=False)
+    config = load_config(write(tmp_path, re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1]))
+    tools = Registry(config).visible_to(Identity("assistant", config.clients["assistant"].tools))
+    assert {name: tool.is_write for name, tool in tools.items()} == {"get_invoice": False, "pay_invoice": True}
+    assert tools["pay_invoice"].bind({"number": "7"}, {"account": "a7"}) == {"number": "7", "account": "a7"}

@@ -3,7 +3,7 @@
 import pytest
 
 from callgate.model import Kind, Refused
-from tests.support.configs import registry_of
+from tests.support.configs import faults_of, registry_of, shop
 
 CUSTOMER = {"properties": {"customer": {"type": "string"}, "cents": {}}, "required": ["customer", "cents"]}
 HIDDEN = {"properties": {"cents": {}}, "required": ["cents"]}
@@ -37,9 +37,17 @@ def test_it_overwrites_what_the_model_sent():
     assert bound(CUSTOMER, customer="{context.user}").bind(arguments, {"user": "u7"}) == {"customer": "u7", "cents": 1}
 
 
-@pytest.mark.parametrize(("kind", "value"), [("string", "42"), ("integer", 42)])
-def test_it_takes_the_type_that_the_schema_names(kind, value):
-    tool = bound({"properties": {"id": {"type": kind}}}, id="{context.user}")
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"type": "string"}, "42"),
+        ({"type": "integer"}, 42),
+        ({"anyOf": [{"type": "integer"}, {"type": "null"}]}, 42),
+        ({"anyOf": [{"type": "integer"}, {"type": "string"}]}, "42"),
+    ],
+)
+def test_it_takes_the_type_that_the_schema_names(schema, value):
+    tool = bound({"properties": {"id": schema}}, id="{context.user}")
     assert tool.bind({}, {"user": "42"}) == {"id": value}
 
 
@@ -47,3 +55,10 @@ def test_a_missing_context_is_a_schema_error():
     with pytest.raises(Refused, match="'user'") as raised:
         bound(CUSTOMER, customer="{context.user}").bind({"cents": 1}, {})
     assert raised.value.error.kind is Kind.SCHEMA
+
+
+def test_a_tool_that_cannot_take_what_it_inherits_is_a_fault():
+    closed, bind = {"input_schema": {"additionalProperties": False}}, {"customer": "{context.user}"}
+    (fault,) = faults_of({"backends": shop({"t": closed}, bind=bind)})
+    assert fault.endswith("tools.t.bind: inherits `customer`, which is no argument. Give this tool `bind: {}`")
+    assert registry_of({"t": closed | {"bind": {}}}, bind=bind).tools["t"].bind({}, {}) == {}

@@ -11,6 +11,8 @@ _PASSWORDS = "Percent-encode any / ? # or space in a password"
 def http_url(url: str) -> str:
     if not _split(url, ("http", "https")):
         raise ValueError("is not a URL. Write it with http:// or https://, a host, and no white space")
+    if "{context." in url.partition("?")[0]:
+        raise ValueError("cannot take a value of the context. Move that to a tool's `path`, or to `headers`")
     return url
 
 

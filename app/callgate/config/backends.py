@@ -30,6 +30,12 @@ def _header_value(value: str) -> str:
     return value
 
 
+def _path(path: str) -> str:
+    if path.lower().startswith(("http://", "https://")):
+        raise ValueError("is a whole URL. Write only what follows the backend's `base_url`")
+    return path
+
+
 ToolName = Annotated[str, AfterValidator(_tool_name)]
 Url = Annotated[str, AfterValidator(http_url)]
 Headers = dict[Annotated[str, AfterValidator(_header_name)], Annotated[Text, AfterValidator(_header_value)]]
@@ -50,7 +56,7 @@ class ToolConfig(LimitedPolicy):
 
 class HttpToolConfig(ToolConfig):
     method: Method = "POST"
-    path: str = ""
+    path: Annotated[str, AfterValidator(_path)] = ""
     encoding: Literal["json", "form"] = "json"
 
 

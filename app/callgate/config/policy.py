@@ -69,7 +69,11 @@ class BreakerPolicy(Section):
 
 def _breaker(value: Any) -> Any:
     switch = str(value).lower()
-    return None if switch == "false" else {} if switch == "true" or value is None else value
+    if switch in ("true", "false") or value is None:
+        return None if switch == "false" else {}
+    if not isinstance(value, dict):
+        raise ValueError("is neither a section nor false. Write {failures: 5} to tune it, or false to turn it off")
+    return value
 
 
 def _bound(text: str) -> str:

@@ -58,9 +58,11 @@ class Binding:
             return dict(schema)
         return target | {keyword: value for keyword, value in schema.items() if keyword != "$ref"}
 
-    def _is_not_text(self, schema: Any) -> bool:
-        kinds = self._inline(schema).get("type", "string") if isinstance(schema, dict) else "string"
-        return "string" not in kinds
+    def _is_not_text(self, schema: Any, depth: int = 0) -> bool:
+        schema = self._inline(schema) if isinstance(schema, dict) and depth <= _MAX_DEPTH else {}
+        if "type" not in schema and (choices := schema.get("anyOf") or schema.get("oneOf")):
+            return all(self._is_not_text(choice, depth + 1) for choice in choices)
+        return "string" not in schema.get("type", "string")
 
 
 def _with(arguments: Any, path: Sequence[str], value: Any) -> dict[str, Any]:

@@ -85,5 +85,9 @@ class Tool:
         used = {"key_from": self.policy.key_from, "resource": self.resource.arguments if self.resource else ()}
         for key, names in (used | {"bind": list(self.policy.bind)}).items():
             for name in names:
-                if key in self.settings.model_fields_set and name not in known and name.split(".")[0] not in known:
+                if name in known or name.split(".")[0] in known:
+                    continue
+                if key in self.settings.model_fields_set:
                     raise UnfitTool(key, f"names `{name}`, which is no argument. Use one of: {', '.join(known)}")
+                if key == "bind":  # every call would break the schema
+                    raise UnfitTool(key, f"inherits `{name}`, which is no argument. Give this tool `bind: {{}}`")
