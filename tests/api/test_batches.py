@@ -161,3 +161,8 @@ async def test_a_full_worker_sheds_new_batches_and_finishes_its_own(start, backe
     backend.release()
     assert len(await stream.rest()) == 2
     assert (await gateway.one(call("c")))["status"] == "ok"
+
+
+async def test_a_whole_number_may_have_a_point(gateway):
+    done = await gateway.batch(call("a", timeout_ms=20000.0), max_concurrency=2.0, budget=3.0, deadline_ms=6e4)
+    assert (done["succeeded"], done["budget_left"]) == (1, 2)

@@ -39,6 +39,7 @@ def refusal(response):
         ({"calls": [GOOD | {"timeout_ms": 3_600_001}]}, "calls[0].timeout_ms: is over the limit of 3600000"),
         ({"calls": [GOOD], "max_concurrency": 257}, "max_concurrency: is over the limit of 256"),
         ({"calls": [GOOD], "max_concurrency": 0}, "max_concurrency: must be greater"),
+        ({"calls": [GOOD], "budget": 1.5}, "budget: must be a valid integer"),
         ({"calls": [GOOD], "budget": True}, "budget: must be a valid integer"),
         ({"calls": [GOOD], "deadline_ms": 10**400}, "deadline_ms: must be less"),
         ({"calls": [GOOD, call("b", depends_on=["c"])]}, "'b' depends on 'c'"),

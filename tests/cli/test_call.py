@@ -117,3 +117,7 @@ def test_an_unusable_file(tmp_path, text, words):
     path = write(tmp_path, text) if text else tmp_path / "absent.json"
     with pytest.raises(CommandError, match=re.escape(f"{path}: {words}")):
         read_batch(str(path))
+
+
+def test_a_whole_number_may_have_a_point(tmp_path):
+    assert read_batch(str(write(tmp_path, '{"calls": [], "deadline_ms": 1500.0}'))) == ([], {"deadline_ms": 1500})

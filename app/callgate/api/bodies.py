@@ -2,15 +2,22 @@
 
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from callgate.api.problems import Problem
 from callgate.config.schema import Limits
 from callgate.dispatch import Options
 from callgate.model import DEFAULT_CONCURRENCY, Call
 
+
+def _whole(value: Any) -> Any:
+    """JSON has one kind of number, and `1.5 * 1000` is commonly written as `1500.0`."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+_Whole = BeforeValidator(_whole)
 _Id = Annotated[str, Field(max_length=4096)]
-_Millis = Annotated[int, Field(ge=1, le=10**10)]
+_Millis = Annotated[int, Field(ge=1, le=10**10), _Whole]
 
 
 class _Closed(BaseModel):
@@ -18,9 +25,9 @@ class _Closed(BaseModel):
 
 
 class RunOptions(_Closed):
-    max_concurrency: Annotated[int, Field(ge=1)] | None = None
+    max_concurrency: Annotated[int, Field(ge=1), _Whole] | None = None
     """Attempts of this batch running at once; 8 by default. With 1, each call waits for the one before it."""
-    budget: Annotated[int, Field(ge=0, le=10**12)] | None = None
+    budget: Annotated[int, Field(ge=0, le=10**12), _Whole] | None = None
     """Attempts that this batch may make."""
     deadline_ms: _Millis | None = None
     """From arrival. Every call still open then is answered `timeout`."""

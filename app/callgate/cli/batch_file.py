@@ -36,6 +36,8 @@ def read_batch(file: str) -> tuple[list[dict[str, Any]], BatchOptions]:
     for option, value in options.items():
         if option not in _OPTIONS:
             raise CommandError(f"{name}: {option}: is no option of a batch. Use one of: {', '.join(_OPTIONS)}")
+        if isinstance(value, float) and value.is_integer():
+            value = options[option] = int(value)
         if value is not None and not isinstance(value, _OPTIONS[option]):
             raise CommandError(f"{name}: {option}: cannot be {repr(value)[:40]}. Check its type")
     return calls, cast(BatchOptions, options)
