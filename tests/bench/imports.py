@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import io
 import json
 import statistics
 import sys
@@ -15,6 +14,7 @@ from ruamel.yaml import YAML
 
 from callgate.config import load_config
 from callgate.registry import Registry
+from tests.bench.report import heading, judge, show
 from tests.support.gateways import GatewayProcess
 from tests.support.redis_server import RedisServer
 
@@ -43,18 +43,18 @@ def load_ratio(path):
         (cpu_seconds(lambda: parse(path.read_bytes())), cpu_seconds(lambda: Registry(config))) for _ in range(ROUNDS)
     ]
     parsing, loading = map(min, zip(*rounds, strict=True))
-    print(f"  {path.name}: {tools} tools in {loading * 1000:.0f} ms, {loading / parsing:.2f} times its parse")
+    show(f"{path.name}, {tools} tools", f"{loading * 1000:.0f} ms", f"{loading / parsing:.2f} x its parse")
     return loading / parsing
 
 
 def loading_is_quick():
+    heading(f"Loading the largest OpenAPI documents, best of {ROUNDS}")
     if not DOCUMENTS.is_dir():
-        print("Loading OpenAPI: not measured, as the public documents are absent")
+        show("Not measured, as the public documents are absent", "")
         return True
-    print(f"Loading the largest OpenAPI documents (target for the first: at most {MOST_LOAD_RATIO} times)")
     largest = sorted(DOCUMENTS.glob("*.*"), key=lambda path: path.stat().st_size, reverse=True)[:2]
     ratios = [load_ratio(path) for path in largest]
-    return ratios[0] <= MOST_LOAD_RATIO
+    return judge("The largest, against parsing its file", ratios[:1], at_most=MOST_LOAD_RATIO)
 
 
 async def compare(ways):
@@ -67,9 +67,9 @@ async def compare(ways):
             times[name].append(time.perf_counter() - began)
     medians = {name: statistics.median(taken) * 1000 for name, taken in times.items()}
     direct = next(iter(medians.values()))
-    print(f"A call to mcp-server-time on stdio, median of {CALLS}, one at a time, with Redis (no target)")
+    heading(f"A call to mcp-server-time on stdio, median of {CALLS}, one at a time, with Redis")
     for name, median in medians.items():
-        print(f"  {name:<42}{median:6.2f} ms{median / direct:6.1f} times")
+        show(name, f"{median:.2f} ms", f"{median / direct:.1f} x the direct call")
 
 
 async def measure_calls(folder, redis_url):
@@ -87,21 +87,15 @@ async def measure_calls(folder, redis_url):
 
         await compare(
             {
-                "the SDK's client, directly": lambda: by_sdk(direct),
+                "The SDK's client, directly": lambda: by_sdk(direct),
                 "httpx, /v1/batches, an MCP backend": by_batch,
-                "the SDK's client, /mcp, an MCP backend": lambda: by_sdk(through),
+                "The SDK's client, /mcp, an MCP backend": lambda: by_sdk(through),
             }
         )
-        with contextlib.redirect_stdout(io.StringIO()):  # a gateway prints its log as it ends
-            await stack.aclose()
 
 
-def main() -> bool:
+def main():
     met = loading_is_quick()
     with tempfile.TemporaryDirectory() as folder, RedisServer(folder) as redis:
         asyncio.run(measure_calls(Path(folder), redis.url))
     return met
-
-
-if __name__ == "__main__":
-    sys.exit(0 if main() else 1)
