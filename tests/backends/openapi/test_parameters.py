@@ -138,3 +138,8 @@ async def test_the_gateway_fills_a_declared_idempotency_key(api):
     assert tool.input_schema["properties"] == {}
     assert first == retry != other
     assert keyed == "digest"
+
+
+async def test_a_plain_value_may_hold_the_delimiter_of_its_style(api):
+    tool = api.tool(parameters=[{"name": "q", "in": "query", "style": "spaceDelimited"}])
+    assert (await api.call(tool, {"q": "light blue"})).target == "/it?q=light%20blue"

@@ -51,7 +51,7 @@ class Style:
         """Escaped names and values. `others` are the names beside this one, which its members must not pose as."""
         if self.kind == "deepObject":
             yield from pairs(self.name, value)
-        elif not self.explode:
+        elif not self.explode and isinstance(value, dict | list):
             if items := _flat(value):
                 yield escape(self.name), self._join(items)
         elif isinstance(value, dict):
