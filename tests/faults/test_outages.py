@@ -6,8 +6,12 @@ import signal
 
 import pytest
 
+from callgate.model import Caller, Event
+from callgate.store import StoreError
+from callgate.store.batch_log import BatchLog
 from tests.faults.checks import NOT_RUN, cancel, fate, fates, recovered, stored
 from tests.support.gateways import call
+from tests.support.system import eventually
 
 TOOLS = {"read": {"read_only": True}, "write": {}, "edit": {"resource": "file"}, "scarce": {"max_concurrency": 2}}
 OUTAGES = {
@@ -146,3 +150,21 @@ async def test_what_waits_for_redis_is_bounded(start_on, redis):
             await gateway.one(read)
     await recovered(gateway)
     assert [fate(await gateway.one(read)) for read in reads] == ["replayed"] * 3 + ["ran"] * 2
+
+
+async def test_what_is_refused_just_before_redis_is_back_does_not_wait_for_the_next_outage(start_on, redis):
+    gateway = await start_on(redis)
+    store = gateway.parts.store
+    log = BatchLog(store.shared, "a" * 32, Caller(), lambda _: None)
+    log.append(Event("done", b'{"succeeded":0}'))
+    tries = [late := asyncio.Future(), again := asyncio.Future()]
+    with outage(redis, "down"):
+        await log.save()
+        store.shared.outcomes.insist(lambda: tries.pop(0))
+    await recovered(gateway)
+
+    log.close()
+    late.set_exception(StoreError("down", sent=False))
+    again.set_result(1)
+    await eventually(lambda: not tries)
+    assert await stored(gateway, "a" * 32)

@@ -75,6 +75,21 @@ async def test_a_failover_with_a_password_and_tls_keeps_what_was_replicated(
     assert topology.replica.keys_without_expiry() == []
 
 
+async def test_a_primary_that_is_replaced_while_it_lives_is_left(stack, tmp_path, start_two_on):
+    group = await stack.enter_async_context(SentinelGroup(tmp_path))
+    gateway, _ = await start_two_on(group)
+    group.primary.client.execute_command("ACL", "SETUSER", "default", "-replicaof", "-slaveof")  # it stays a primary
+    group.sentinels[0].client.execute_command("SENTINEL", "FAILOVER", "main")
+    await eventually(lambda: group.replica.client.info("replication")["role"] == "master")
+    serial = itertools.count()
+
+    async def reaches_the_new_primary():
+        result = await gateway.one(call("a", key=f"key-{next(serial)}"))
+        return group.replica.client.exists(claim_keys(gateway.parts.store.shared, result["key_digest"])[0])
+
+    await eventually(reaches_the_new_primary)
+
+
 async def test_a_cluster_spreads_keys_and_is_followed_as_it_changes(stack, tmp_path, start_two_on, backend):
     cluster = await stack.enter_async_context(Cluster(tmp_path, down_after_ms=60_000))
     first, second = await start_two_on(cluster)

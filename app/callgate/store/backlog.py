@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import structlog
 
-from callgate.store.link import Reply, StoreError
+from callgate.store.link import Link, Reply, StoreError
 
 _MAX_BYTES = 256 * 1024 * 1024
 
@@ -12,7 +12,8 @@ log = structlog.get_logger()
 
 
 class Backlog:
-    def __init__(self, name: str, capacity: int) -> None:
+    def __init__(self, link: Link, name: str, capacity: int) -> None:
+        self._link = link
         self._name = name
         self._capacity = capacity
         self._retries: list[Callable[[], object]] = []
@@ -28,15 +29,20 @@ class Backlog:
         def answered(reply: Reply) -> None:
             error = None if reply.cancelled() else reply.exception()
             if isinstance(error, StoreError) and error.passing:
-                self.keep(lambda: self.insist(write, size=size, vital=vital), size=size, vital=vital)
+                self.keep(lambda: self.insist(write, size=size, vital=vital), recoveries, size=size, vital=vital)
 
-        reply = write()
+        recoveries, reply = self._link.recoveries, write()
         reply.add_done_callback(answered)
         return reply
 
-    def keep(self, retry: Callable[[], object], *, size: int, vital: bool = False) -> None:
-        """What is `vital` was begun before the outage, so there is only so much of it, and it always has room."""
-        if vital or (len(self._retries) < self._capacity and self._bytes + size <= _MAX_BYTES):
+    def keep(self, retry: Callable[[], object], recoveries: int, *, size: int, vital: bool = False) -> None:
+        """`recoveries` is the link's count from before the failed try. If it has risen, Redis is back already.
+
+        What is `vital` was begun before the outage, so there is only so much of it, and it always has room.
+        """
+        if recoveries != self._link.recoveries:
+            retry()
+        elif vital or (len(self._retries) < self._capacity and self._bytes + size <= _MAX_BYTES):
             self._retries.append(retry)
             self._bytes += size
         elif not self._has_warned:

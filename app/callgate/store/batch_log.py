@@ -34,6 +34,7 @@ class BatchLog:
         self._calls = bytearray()
         self._calls_stored = 0
         self._is_sealed = False
+        self._recoveries = shared.link.recoveries
         self._lease = Lease(shared.leases, self._renew)
         shared.signals.listen(f"owner:{self._keys[0]}", self._renew)
 
@@ -56,6 +57,7 @@ class BatchLog:
     async def save(self) -> None:
         """Store what has been appended so far and renew the lease, if Redis is there."""
         count, self.has_new_calls = len(self._events), False
+        self._recoveries = self._shared.link.recoveries
         try:
             while await self._send() and self.stored < count:
                 pass
@@ -69,7 +71,7 @@ class BatchLog:
         self._on_stop = None
         if self.stored < len(self._events) and not self._is_sealed:
             size = sum(len(event.data) for event in self._events)
-            self._shared.events.keep(lambda: spawn(self._save_and_close()), size=size)
+            self._shared.events.keep(lambda: spawn(self._save_and_close()), self._recoveries, size=size)
 
     async def _save_and_close(self) -> None:
         await self.save()

@@ -66,6 +66,8 @@ class Link:
         self.on_error: Callable[[], None] = lambda: None
         self.on_change: Callable[[], None] = lambda: None
         """Called when a node is lost or back."""
+        self.recoveries = 0
+        """How often a node has come back."""
         self._lanes: dict[str, _Lane] = {}
 
     @property
@@ -224,6 +226,7 @@ class _Lane:
             else:
                 self.problem = None
         log.info("store.up")
+        self._link.recoveries += 1
         self._link.on_change()
 
 

@@ -1,5 +1,7 @@
 """The kinds of Redis that a gateway can stand on, behind one interface: one server, Sentinel, Cluster or embedded."""
 
+import asyncio
+import contextlib
 import hashlib
 from collections.abc import Sequence
 from importlib.resources import files
@@ -20,13 +22,15 @@ SCRIPT = "\n".join(
     for name in ("prelude", "keys", "breaker", "limits", "batches", "main")
 )
 _SHA = hashlib.sha1(SCRIPT.encode(), usedforsecurity=False).hexdigest()
+_SWEEP_S = 30
+_ASK_SENTINEL_S = 0.2
 
 Invocation = tuple[list[str], list[Any]]
 """The keys and the arguments of one run of the script."""
 
 
 class Server:
-    """One Redis, or the primary that Sentinel names."""
+    """One Redis."""
 
     can_hang = True
 
@@ -63,8 +67,8 @@ class Server:
     async def eviction_policies(self) -> set[str]:
         return {(await self._client.info("memory")).get("maxmemory_policy", "noeviction")}
 
-    async def sweep(self) -> None:
-        """Drop expired keys, where the server does not do so itself."""
+    async def look_after(self) -> None:
+        """The background work that this kind of server needs, until it is cancelled."""
 
     async def close(self) -> None:
         await self._client.aclose()
@@ -86,8 +90,22 @@ class Embedded(Server):
     async def eviction_policies(self) -> set[str]:
         return {"noeviction"}
 
-    async def sweep(self) -> None:
-        await self._client.dbsize()
+    async def look_after(self) -> None:
+        """It drops expired keys only when it is asked about them."""
+        while True:
+            await asyncio.sleep(_SWEEP_S)
+            await self._client.dbsize()
+
+
+class Primary(Server):
+    """The one that Sentinel names."""
+
+    async def look_after(self) -> None:
+        """A primary that is replaced while it lives goes on taking writes for ten seconds, and then loses them."""
+        while True:
+            await asyncio.sleep(_ASK_SENTINEL_S)
+            with contextlib.suppress(Exception):  # the primary can be used without its sentinels
+                await self._client.connection_pool.get_master_address()  # a new one makes the pool reconnect
 
 
 class Cluster(Server):
@@ -144,7 +162,7 @@ def connect(config: Config) -> Server:
             tls["ssl"] = True
         own = options | tls | {"socket_timeout": 0.5, "socket_connect_timeout": 0.5, "password": sentinel.password}
         sentinels: Any = Sentinel(sentinel.nodes, sentinel_kwargs=own)
-        return Server(sentinels.master_for(sentinel.service, **options | primary | tls))
+        return Primary(sentinels.master_for(sentinel.service, **options | primary | tls))
     if not config.redis_url:
         return Embedded()
     if config.redis_cluster:

@@ -19,8 +19,6 @@ from callgate.store.shared import Shared
 from callgate.store.signals import Signals
 from callgate.tasks import spawn, wait_for_event
 
-_SWEEP_S = 30
-
 log = structlog.get_logger()
 
 
@@ -36,8 +34,8 @@ class Store:
             link,
             Signals(link),
             Leases(config.lease_ms),
-            outcomes=Backlog("outcomes", capacity),
-            events=Backlog("events", capacity),
+            outcomes=Backlog(link, "outcomes", capacity),
+            events=Backlog(link, "events", capacity),
             batch_ttl_ms=max(1, round(config.batch_ttl_s * 1000)),
         )
         self.batches = Batches(self.shared)
@@ -59,8 +57,8 @@ class Store:
     async def start(self) -> None:
         """Returns also when Redis is down: the worker then serves what it can, and recovers by itself."""
         signals = self.shared.signals
-        self._tasks = [spawn(work) for work in (self.link.keep_watch(), self.shared.leases.keep(), self._sweep())]
-        self._tasks.append(spawn(signals.receive()))
+        self._tasks = [spawn(work) for work in (self.link.keep_watch(), self.shared.leases.keep(), signals.receive())]
+        self._tasks.append(spawn(self.link.server.look_after()))
         with contextlib.suppress(StoreError):
             await self.link.run("probe", [self.shared.key("probe", "start")])
             await wait_for_event(signals.connected, 2)
@@ -101,8 +99,3 @@ class Store:
                 for policy in await self.link.server.eviction_policies() - {"noeviction"}:
                     risk = "Redis may evict keys, and a write whose key is lost can run twice"
                     log.warning("store.evicts", maxmemory_policy=policy, risk=risk, mend="set it to noeviction")
-
-    async def _sweep(self) -> None:
-        while True:
-            await asyncio.sleep(_SWEEP_S)
-            await self.link.server.sweep()
