@@ -8,6 +8,18 @@ from tests.faults.checks import RESENDABLE, UNKNOWN, fates, stored
 from tests.support.gateways import call
 from tests.support.system import eventually
 
+UNSTOPPABLE = """
+import asyncio, contextlib, threading
+
+async def deaf():
+    while True:
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.Event().wait()
+
+async def threaded():
+    await asyncio.to_thread(threading.Event().wait)
+"""
+
 
 async def is_draining(gateway):
     return (await gateway.http.get("/readyz")).status_code == 503
@@ -85,3 +97,16 @@ async def test_a_worker_that_stops_during_an_outage_waits_to_record_its_outcomes
     survivor = await start_on(redis)
     assert fates(await survivor.results(write)) == {"a": "replayed"}
     assert (await stored(survivor, stream.batch_id))["succeeded"] == 1
+
+
+async def test_a_tool_that_cannot_be_stopped_does_not_hold_up_the_exit(start_process, tmp_path):
+    (tmp_path / "tools.py").write_text(UNSTOPPABLE)
+    backends = {"own": {"type": "python", "module": "tools", "tools": {"deaf": {}, "threaded": {}}}}
+    victim = await start_process(backends=backends, drain_s=0)
+    stream = await victim.stream({"id": "a", "name": "deaf"}, {"id": "b", "name": "threaded"}, progress=True)
+    for _ in range(2):
+        await stream.next("attempt")
+
+    victim.signal(signal.SIGTERM)
+    assert fates(await stream.rest()) == {"a": UNKNOWN, "b": UNKNOWN}
+    assert await victim.exit_status() == 0

@@ -1,8 +1,10 @@
 """One worker process: the application on uvicorn, draining when it is told to stop."""
 
 import gc
+import os
 import signal
 import socket
+import threading
 from collections.abc import Callable
 from types import FrameType
 
@@ -13,6 +15,7 @@ from callgate.api.gateway import Gateway
 from callgate.config import Config
 
 _LAST_REQUESTS_S = 3
+_EXIT_S = 2
 _YOUNG_OBJECTS = 20_000  # calls leave no cycles, and at the default of 700 the open ones are walked again and again
 _KEEP_ALIVE_S = 75  # longer than proxies keep an idle connection, so that they never send into one as it closes
 
@@ -41,6 +44,10 @@ class Worker(uvicorn.Server):
         with self.capture_signals():
             async with self._gateway.running():
                 await super().serve(sockets)
+        # All is answered and stored. Python would still wait for a tool's thread, or one that ignores cancellation.
+        last_resort = threading.Timer(_EXIT_S, os._exit, [0])
+        last_resort.daemon = True
+        last_resort.start()
 
     async def main_loop(self) -> None:
         gc.freeze()  # what start-up built stays for good, and collections need not walk it
