@@ -1,8 +1,11 @@
+import io
 import json
+import sys
 
 import pytest
 
 from tests.support.gateways import call
+from tests.support.system import eventually
 
 TRACE_ID = "a" * 32
 CALLS = [
@@ -13,6 +16,16 @@ CALLS = [
     call("uncertain", "write", 500),
     call("unknown", "PRIVATE-name"),
 ]
+CARELESS = """
+import asyncio
+
+async def careless(card: str):
+    async def fail():
+        raise ValueError(card)
+
+    asyncio.create_task(fail())
+    asyncio.get_running_loop().call_soon(int, card)
+"""
 
 
 @pytest.fixture
@@ -69,3 +82,21 @@ async def test_attempts_are_logged_only_at_debug_level(run_calls, capsys):
     text = capsys.readouterr().err
     assert "dispatch.retry" in text
     assert "dispatch.attempt" not in text
+
+
+async def test_a_log_that_cannot_be_written_costs_no_answer(run_calls, monkeypatch):
+    class FullDisk(io.StringIO):
+        def write(self, _):
+            raise OSError("No space left on device")
+
+    monkeypatch.setattr(sys, "stderr", FullDisk())
+    _, batch = await run_calls(log_level="debug")
+    assert (batch["succeeded"], batch["failed"]) == (3, 3)
+
+
+async def test_what_a_tool_leaves_to_the_event_loop_is_logged_without_its_values(start_process, tmp_path):
+    (tmp_path / "tools.py").write_text(CARELESS)
+    gateway = await start_process(backends={"own": {"type": "python", "module": "tools", "tools": {"careless": {}}}})
+    await gateway.one({"id": "a", "name": "careless", "arguments": {"card": "PRIVATE"}})
+    await eventually(lambda: [line.get("error") for line in gateway.logs()].count("ValueError") == 2)
+    assert "PRIVATE" not in gateway.log_path.read_text()

@@ -1,6 +1,8 @@
 """One line for each batch, retry, failed call and change of a breaker."""
 
+import contextlib
 import logging
+import re
 import sys
 import traceback
 from collections.abc import Sequence
@@ -64,13 +66,23 @@ def _about_error(error: Error) -> dict[str, Any]:
     return {"kind": error.kind.value, "may_have_run": error.may_have_run, "http_status": error.http_status}
 
 
+class _Writer(structlog.WriteLogger):
+    """A full disk or a closed pipe costs the line, and must not cost a call its answer."""
+
+    def msg(self, message: str) -> None:
+        with contextlib.suppress(OSError):
+            super().msg(message)
+
+    debug = info = warning = error = msg
+
+
 def set_up_logging(config: Config) -> None:
     """Write to standard error, unless the program that embeds the gateway has set structlog up itself."""
     if not structlog.is_configured():
         structlog.configure(
             processors=_processors(config),
             wrapper_class=structlog.make_filtering_bound_logger(config.log_level),
-            logger_factory=lambda *_: structlog.WriteLogger(sys.stderr),
+            logger_factory=lambda *_: _Writer(sys.stderr),
         )
 
 
@@ -81,6 +93,13 @@ def adopt_library_logs(config: Config) -> None:
     processors = [structlog.stdlib.add_logger_name, strip, *_processors(config)]
     handler.setFormatter(structlog.stdlib.ProcessorFormatter(processors=processors))
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    logging.getLogger("asyncio").addFilter(_without_values)
+
+
+def _without_values(record: logging.LogRecord) -> bool:
+    """After its first words, the event loop quotes a task's exception or a callback's arguments."""
+    record.msg, record.args = re.split(r"[\n(<]", record.getMessage(), maxsplit=1)[0], ()
+    return True
 
 
 def _processors(config: Config) -> list[Processor]:
