@@ -84,3 +84,12 @@ async def test_a_header_wins_over_a_password_in_the_url(start, backend, headers,
     gateway = await start(backends=backend.config(base_url=backend.url.replace("//", "//u:p@"), headers=headers))
     await gateway.one(call("a"))
     assert backend.hits[0].headers["Authorization"] == sent
+
+
+@pytest.mark.parametrize(
+    "draft", ["http://json-schema.org/draft-07/schema#", "https://json-schema.org/draft/2020-12/schema"]
+)
+async def test_a_format_is_left_to_the_backend_in_every_draft(start, backend, draft):
+    schema = {"$schema": draft, "properties": {"since": {"type": "string", "format": "date-time"}}}
+    gateway = await start(backends=backend.config({"write": {"input_schema": schema}}))
+    assert (await send(gateway, "write", {"since": "2024-01-01"}))["status"] == "ok"

@@ -68,7 +68,7 @@ async def test_key_and_context_say_who_is_calling(start, backend, connect, monke
     monkeypatch.setenv("CALLGATE_API_KEY", "k" * 32)
     gate = connect(gateway.url + "/")
     assert [tool["toolSpec"]["name"] for tool in await gate.tools("bedrock")] == ["write"]
-    await gate.with_context(user="ユーザー").with_context(team="t").call("write")
+    await gate.with_context(user="ユーザー").with_context(team="t", self="a name like any other").call("write")
     assert backend.hits[0].arguments == {"user": "ユーザー", "team": "t"}
     assert (await gate.call("write")).error.kind == "schema"
 

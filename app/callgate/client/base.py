@@ -63,7 +63,7 @@ class BaseClient(Generic[Http]):
         self._http: Http = http or self._http_type(timeout=_TIMEOUT, limits=_LIMITS)
         self._context: dict[str, str] = {}
 
-    def with_context(self, **context: str) -> Self:
+    def with_context(self, /, **context: str) -> Self:
         """A client that acts for someone, such as `user="u7"`. It shares this one's connections."""
         client = copy.copy(self)
         client._context = self._context | context

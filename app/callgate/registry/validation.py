@@ -1,5 +1,6 @@
 """Reading a call's arguments and checking them against a JSON Schema."""
 
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -11,6 +12,7 @@ from callgate.model import Kind, Refused
 
 _MAX_FAULTS = 20
 _MAX_FAULT_CHARS = 300
+_compile = partial(jsonschema_rs.validator_for, offline=True, validate_formats=False)
 
 
 def read_arguments(arguments: Any) -> dict[str, Any]:
@@ -32,11 +34,9 @@ def read_arguments(arguments: Any) -> dict[str, Any]:
 
 class Validator:
     def __init__(self, schema: dict[str, Any]) -> None:
-        """Raises ValueError for a schema that cannot be used. A `$ref` fetches nothing."""
+        """Raises ValueError for a schema that cannot be used. A `$ref` fetches nothing, and `format` is only a hint."""
         try:
-            self._validator = jsonschema_rs.validator_for(
-                schema, offline=True, pattern_options=jsonschema_rs.RegexOptions()
-            )
+            self._validator = _compile(schema, pattern_options=jsonschema_rs.RegexOptions())
         except (ValueError, jsonschema_rs.ReferencingError):
             self._validator = _with_backtracking(schema)
 
@@ -51,7 +51,7 @@ class Validator:
 def _with_backtracking(schema: dict[str, Any]) -> jsonschema_rs.Validator:
     """Patterns with lookaround need an engine that is bounded rather than linear."""
     try:
-        return jsonschema_rs.validator_for(schema, offline=True, pattern_options=jsonschema_rs.FancyRegexOptions())
+        return _compile(schema, pattern_options=jsonschema_rs.FancyRegexOptions())
     except jsonschema_rs.ValidationError as error:
         raise ValueError(_describe(error)) from error
     except jsonschema_rs.ReferencingError as error:

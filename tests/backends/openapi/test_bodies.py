@@ -27,7 +27,8 @@ async def test_json_is_preferred_and_any_value_can_be_the_body(api, offered, cho
 
 
 async def test_only_an_optional_body_may_be_left_out(api):
-    assert (await api.call(api.tool(requestBody=body("application/json")), {})).body == b""
+    seen = await api.call(api.tool(requestBody=body("application/json")), {})
+    assert (seen.body, seen.headers.get("Content-Type")) == (b"", None)
     with pytest.raises(Refused, match="body"):
         api.tool(requestBody=body("application/json", required=True)).prepare({}, {})
 

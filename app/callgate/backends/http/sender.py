@@ -89,8 +89,11 @@ class Sender:
         headers = {**headers, **attempt.trace}
         if attempt.idempotency_key:
             headers["Idempotency-Key"] = attempt.idempotency_key
+        unwanted = ("Content-Type",) if body is None else None  # else a POST claims a body of bytes
         try:
-            async with self._session.request(method, url, headers=headers, data=body, allow_redirects=False) as answer:
+            async with self._session.request(
+                method, url, headers=headers, data=body, skip_auto_headers=unwanted, allow_redirects=False
+            ) as answer:
                 self._unreachable_at = None
                 if not 200 <= answer.status < 300:
                     return await _refusal(answer, attempt)
