@@ -3,7 +3,7 @@
 import pytest
 from structlog.testing import capture_logs
 
-from callgate.config import load_config
+from callgate.config import ConfigError, load_config
 from callgate.store import Store
 from tests.faults.checks import NOT_RUN, fate, fates
 from tests.support.gateways import call
@@ -35,6 +35,18 @@ async def test_a_refused_connection_is_an_outage_and_shows_no_secret(start_on, g
     logged = capfd.readouterr().err
     assert cause in logged
     assert "word" not in logged
+
+
+async def test_a_refusal_by_redis_is_named(start_on, redis):
+    redis.url = redis.url.removesuffix("0") + "99"
+    gateway = await start_on(redis)
+    assert gateway.parts.store.problem == "ResponseError: DB index is out of range"
+
+
+@pytest.mark.parametrize("option", ["decode_responses", "misspelt"])
+def test_an_option_of_the_url_that_cannot_work_stops_start_up(option):
+    with pytest.raises(ConfigError, match=f"redis_url: cannot be used: .*{option}"):
+        Store(load_config({"redis_url": f"redis://127.0.0.1:9/0?{option}=true"}))
 
 
 async def test_a_user_that_may_not_publish_only_loses_signals(start_on, redis, backend):

@@ -1,12 +1,15 @@
 """The way to Redis. Operations of one turn of the loop share a trip, and a silent server is noticed in time."""
 
 import asyncio
+import re
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import structlog
+from redis.exceptions import ResponseError
 
 from callgate.store.servers import Invocation, Server
 from callgate.tasks import spawn
@@ -19,6 +22,7 @@ _MAX_TRIPS = 8
 _TRIP_OPERATIONS = 256
 _TRIP_BYTES = 4 * 1024 * 1024
 _CANNOT_WRITE = ("OOM", "READONLY", "MISCONF", "NOREPLICAS")
+_END_OF_WORDS = re.compile(r"[^A-Za-z ']|\B'")
 
 log = structlog.get_logger()
 
@@ -108,6 +112,7 @@ class _Lane:
         self._trips: dict[asyncio.Task[None], _Trip] = {}
         self._is_boarding = False
         self._recovery: asyncio.Task[None] | None = None
+        self._next_probe_at = 0.0
 
     def add(self, operation: _Operation) -> None:
         if self.problem:
@@ -215,6 +220,7 @@ class _Lane:
         while self.problem:
             if not self._recovery:
                 return
+            await asyncio.sleep(max(0, self._next_probe_at - time.monotonic()))
             try:
                 async with asyncio.timeout(5):
                     await self._link.server.reconnect()
@@ -222,14 +228,16 @@ class _Lane:
                     await self._exchange([_Operation("probe", [key], (), 0, asyncio.Future())])
             except Exception as error:
                 self.problem = _describe(error)
-                await asyncio.sleep(_PROBE_PAUSE_S)
             else:
                 self.problem = None
+            self._next_probe_at = time.monotonic() + _PROBE_PAUSE_S  # also after a good one: the rest may still fail
         log.info("store.up")
         self._link.recoveries += 1
         self._link.on_change()
 
 
 def _describe(error: Exception) -> str:
-    """Without the text of a library's error, which may quote a command and so a result."""
+    """A library's error may quote a command and so a result. Of Redis's refusal, only the first words are kept."""
+    if isinstance(error, ResponseError):
+        return f"{type(error).__name__}: {_END_OF_WORDS.split(str(error))[0].strip()}"
     return str(error)[:100] if isinstance(error, StoreError) else type(error).__name__

@@ -153,6 +153,8 @@ def connect(config: Config) -> Server:
         "max_connections": 1024,
         "protocol": 2,
     }
+    if parse_url(config.redis_url or "redis://").get("decode_responses") is not None:
+        raise ValueError("decode_responses is not supported, as records are read as bytes")
     if sentinel := config.redis_sentinel:
         primary = dict(parse_url(config.redis_url or "redis://"))
         primary.pop("host", None)
@@ -169,4 +171,6 @@ def connect(config: Config) -> Server:
         # Asking for the slots must give up on a hung node, to get to the next.
         options |= {"socket_timeout": 2, "require_full_coverage": False}
         return Cluster(RedisCluster.from_url(config.redis_url, **options))
-    return Server(Redis.from_url(config.redis_url, **options))
+    client: Any = Redis.from_url(config.redis_url, **options)
+    client.connection_pool.make_connection()  # raises for an unknown option in the URL
+    return Server(client)
