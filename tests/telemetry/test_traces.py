@@ -116,6 +116,19 @@ async def test_what_cannot_be_honoured_stops_start_up(collector, start, monkeypa
         await start()
 
 
+async def test_a_value_that_the_sdk_refuses_stops_start_up(collector, start, monkeypatch):
+    monkeypatch.setenv("OTEL_BSP_MAX_QUEUE_SIZE", "0")
+    with pytest.raises(ConfigError, match="max_queue_size must be a positive integer"):
+        await start()
+
+
+async def test_a_malformed_header_for_the_collector_is_not_quoted(collector, start, monkeypatch, caplog):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADERS", "Authorization: Bearer PRIVATE")
+    await start()
+    assert "Header format invalid" in caplog.text
+    assert "PRIVATE" not in caplog.text
+
+
 async def test_a_collector_that_hangs_does_not_hold_up_the_exit(collector, run_and_stop, monkeypatch):
     monkeypatch.setattr(traces, "_FLUSH_S", 0.05)
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", f"{collector.url}/v1/traces?script=hold")

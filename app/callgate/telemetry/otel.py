@@ -16,9 +16,12 @@ async def tracing(dispatcher: Dispatcher) -> AsyncIterator[None]:
     if not _is_asked_for():
         yield
         return
-    from callgate.telemetry.traces import Traces
+    try:
+        from callgate.telemetry.traces import Traces  # the SDK reads some variables as it is imported
 
-    traces = Traces()
+        traces = Traces()
+    except ValueError as error:
+        raise ConfigError([f"OTEL_*: {str(error).rstrip('.')}. Correct the variable, or unset it"]) from None
     dispatcher.observers = [traces, *dispatcher.observers]
     try:
         yield

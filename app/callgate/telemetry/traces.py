@@ -1,6 +1,7 @@
 """A span for each batch and each call, sent over OTLP. A call's span follows the GenAI conventions for tools."""
 
 import asyncio
+import logging
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -28,6 +29,7 @@ class Traces(Observer):
     """It has a provider of its own, and leaves the global one to a program that embeds the gateway."""
 
     def __init__(self) -> None:
+        logging.getLogger("opentelemetry.util.re").addFilter(_without_header)
         ours = Resource.create({"service.name": "callgate", "service.version": version("callgate")})
         self._provider = TracerProvider(resource=ours.merge(OTELResourceDetector().detect()), shutdown_on_exit=False)
         self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
@@ -85,6 +87,12 @@ class Traces(Observer):
         span = self._spans.pop(batch)
         span.set_attributes({"callgate.batch.calls": len(batch.results), "callgate.batch.failed": batch.failed})
         span.end()
+
+
+def _without_header(record: logging.LogRecord) -> bool:
+    """The SDK quotes a malformed OTEL_EXPORTER_OTLP_HEADERS, which is where a collector's key goes."""
+    record.args = tuple("[redacted]" for _ in record.args or ())
+    return True
 
 
 def _headers(span: Span) -> Mapping[str, str]:
