@@ -17,7 +17,6 @@ def breaches(jobs, entries, thaws):
     answers = [answer for exchange in exchanges for answer in _answers(exchange)]
     on_time = [entry for entry in entries if not was_held_up(entry, thaws)]
     of = {tool: [entry for entry in on_time if entry.tool == tool] for tool in ("refund", "edit", "mail")}
-    excess = _over_slots(of["refund"], SLOTS) + _over_slots(of["edit"], 1) + _over_rate(of["mail"], RATE)
     return {
         "Writes run twice": sum(count > 1 for count in runs.values()),
         "Calls not answered once": sum(map(_misanswered, exchanges)),
@@ -25,7 +24,9 @@ def breaches(jobs, entries, thaws):
             it["status"] == "ok" and (order not in runs or it["result"] != {"order": order}) for order, it in answers
         ),
         "`may_have_run: false` on an attempt in the ledger": _false_denials(exchanges, entries),
-        "Limits exceeded": excess,
+        "Limits exceeded: concurrency": _over_slots(of["refund"], SLOTS),
+        "Limits exceeded: a resource": _over_slots(of["edit"], 1),
+        "Limits exceeded: a rate": _over_rate(of["mail"], RATE),
     }
 
 

@@ -33,7 +33,7 @@ class Ledger:
         self._chance = random.Random(f"{seed} ledger")
 
     async def __aenter__(self):
-        self._runner = web.ServerRunner(web.Server(self._serve, access_log=None))
+        self._runner = web.ServerRunner(web.Server(self._serve, access_log=None, handler_cancellation=True))
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", 0).start()
         return self
@@ -57,8 +57,10 @@ class Ledger:
         headers = request.headers
         entry = Entry(request.path[1:], order, headers["traceparent"][3:35], headers["X-Worker"], time.monotonic())
         self.entries.append(entry)
-        await asyncio.sleep(self._chance.uniform(0, 0.06))
-        entry.ended = time.monotonic()
+        try:
+            await asyncio.sleep(self._chance.uniform(0, 0.06))
+        finally:  # an attempt is also over when the gateway hangs up
+            entry.ended = time.monotonic()
         if luck > 0.998 and request.transport:
             request.transport.abort()
         return web.json_response({"order": order})

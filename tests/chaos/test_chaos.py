@@ -51,9 +51,9 @@ def crowd(tool, count):
         ([OK, OK], [BOOKED], "Calls not answered once"),
         ([OK], [], "`ok` with no ledger entry"),
         ([NOT_RUN], [BOOKED], "`may_have_run: false` on an attempt in the ledger"),
-        ([NOT_RUN], crowd("refund", SLOTS + 1), "Limits exceeded"),
-        ([NOT_RUN], crowd("mail", RATE + 1), "Limits exceeded"),
-        ([NOT_RUN], crowd("edit", 2), "Limits exceeded"),
+        ([NOT_RUN], crowd("refund", SLOTS + 1), "Limits exceeded: concurrency"),
+        ([NOT_RUN], crowd("mail", RATE + 1), "Limits exceeded: a rate"),
+        ([NOT_RUN], crowd("edit", 2), "Limits exceeded: a resource"),
     ],
 )
 def test_each_count_sees_its_breach(heard, entries, broken):

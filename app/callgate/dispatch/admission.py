@@ -88,6 +88,8 @@ class Admission:
         assert self._seat is not None
         self._seat.spend()
         hold, self._hold = self._hold, None
+        if hold:
+            hold.begin()
         return hold
 
     def end(self, verdict: Verdict, pause_ms: int) -> Reply | None:

@@ -85,11 +85,15 @@ class Hold:
         self._lease: Lease | None = None
         self._is_in_redis = False
         self._is_granted = False
+        self._asked_at = time.monotonic()
 
     @property
     def has_lapsed(self) -> bool:
         """Whether Redis may have given the places to another."""
-        return self._is_granted and self._lease is not None and not self._lease.is_unbroken
+        if not (self._is_granted and self._lease):
+            return False
+        age_ms = self._age_ms
+        return not self._lease.is_unbroken or any(0 < it.window_ms - _RATE_MARGIN_MS < age_ms for it in self._limits)
 
     async def take(self, *, needs_store: bool) -> Full | None:
         """Unless it returns what is full, `release` is due. Raises StoreError only if it `needs_store`."""
@@ -115,6 +119,12 @@ class Hold:
         self.room = amount
         return None
 
+    def begin(self) -> None:
+        """The attempt starts. If it was held up on the way, its places under a rate count from now."""
+        if self._is_granted and self._age_ms > _RATE_MARGIN_MS / 2:
+            for rate in (limit for limit in self._limits if limit.window_ms):
+                self._shared.link.run("limits_renew", [rate.key], self._token, rate.window_ms)
+
     def release(self, *, used: bool) -> None:
         """A place under a rate is given back only if no attempt `used` it."""
         if self._lease:
@@ -123,6 +133,10 @@ class Hold:
             limits = self._slots if used else self._limits
             self._give_back(limits)
             self._limiter.count_out(limits, self._token)
+
+    @property
+    def _age_ms(self) -> float:
+        return (time.monotonic() - self._asked_at) * 1000
 
     def _give_back(self, limits: Sequence[Limit]) -> None:
         if limits and self._is_in_redis:
