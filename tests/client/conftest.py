@@ -48,7 +48,7 @@ class Threaded:
 
         return run
 
-    def with_context(self, **context):
+    def with_context(self, /, **context):
         return Threaded(self._target.with_context(**context))
 
     async def __aiter__(self):

@@ -18,7 +18,7 @@ from redis.exceptions import NoScriptError, RedisClusterException
 from callgate.config import Config
 
 SCRIPT = "\n".join(
-    (files(__package__) / "lua" / f"{name}.lua").read_text()
+    (files(__package__) / "lua" / f"{name}.lua").read_text("utf-8")
     for name in ("prelude", "keys", "breaker", "limits", "batches", "main")
 )
 _SHA = hashlib.sha1(SCRIPT.encode(), usedforsecurity=False).hexdigest()
