@@ -17,7 +17,7 @@ from tests.bench.report import heading, judge, show
 from tests.bench.rig import HERE, SCHEMA, Rig
 from tests.support.system import free_port
 
-ROUNDS = 9
+ROUNDS = 21
 PEER = Path(".tools/fastmcp")
 PEER_VERSION = "4.2.10"
 
@@ -51,14 +51,15 @@ def main():
 
 
 def best_concurrency(server, **load):
-    """Doubles the connections until the rate has clearly fallen."""
+    """Doubles the connections until the rate has clearly fallen, then tries them in turns: one round is mostly luck."""
     server.load(2, **load)  # warms it up
     rates = {}
     for connections in (1, 2, 4, 8, 16, 32, 64):
         rates[connections] = server.load(connections, **load).rate
         if rates[connections] < 0.7 * max(rates.values()):
             break
-    return max(rates, key=rates.get)
+    rounds = alternate({connections: (server, connections, load) for connections in rates}, rounds=5)
+    return max(rounds, key=lambda connections: median(it.rate for it in rounds[connections]))
 
 
 def alternate(loads, rounds=ROUNDS):

@@ -11,7 +11,7 @@ from tests.bench.report import heading, judge, show
 from tests.bench.rig import HERE, Rig
 from tests.support.system import free_port
 
-ROUNDS = 7
+ROUNDS = 21
 
 
 def main():
