@@ -41,11 +41,11 @@ def rivals(step, steps, ranked):
 
 
 @settings(max_examples=400)
-@given(batches(), st.booleans(), st.randoms(use_true_random=False))
-def test_a_call_is_released_when_its_rules_allow_and_not_before(steps, serial, random):
+@given(batches(), st.booleans(), st.booleans(), st.randoms(use_true_random=False))
+def test_a_call_is_released_when_its_rules_allow_and_not_before(steps, serial, at_once, random):
     ranked = list_order(steps)
     waits = {it.id: set(ranked[: ranked.index(it.id)]) if serial else rivals(it, steps, ranked) for it in steps}
-    order, answered, failed = Order(serial=serial), set(), set()
+    order, answered, failed = Order(serial=serial, at_once=at_once), set(), set()
     released = order.add(steps)
     while len(answered) < len(steps):
         for step in (step for step in steps if step.id not in answered):

@@ -46,6 +46,8 @@ def create_app(config: Config | Mapping[str, Any] | str | os.PathLike[str]) -> F
     app.state.gateway = gateway
     app.add_middleware(Guard, config=config)
     answer_with_problems(app)
+    # The busiest route has nothing for FastAPI to inject, so it is served bare. Its router only documents it.
+    app.add_route("/v1/batches", batches.run_batch, ["POST"], include_in_schema=False)
     for routes in _ROUTES:
         app.router.routes += routes.router.routes  # an included router would be searched twice for each request
     return app

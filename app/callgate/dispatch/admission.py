@@ -102,7 +102,8 @@ class Admission:
         return reply
 
     def withdraw(self) -> None:
-        self.end(Verdict.NONE, 0)
+        if self._seat or self._pass:
+            self.end(Verdict.NONE, 0)
         if self._waiter:
             self._lines.leave(self._waiter)
         if self._hold:

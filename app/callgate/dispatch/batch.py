@@ -42,13 +42,14 @@ class Batch:
         """In the order of their answers."""
         self.failed = 0
         self.has_ended = False
-        self.stopped: asyncio.Future[stops.Stop] = asyncio.get_running_loop().create_future()
+        self._loop = asyncio.get_running_loop()
+        self.stopped: asyncio.Future[stops.Stop] = self._loop.create_future()
         self._dispatcher = dispatcher
         self._limits = dispatcher.registry.config.limits
         self._outbox = Outbox()
         self.observers = [*dispatcher.observers, Progress(self._outbox)] if options.progress else dispatcher.observers
         self._planner = Planner(dispatcher.registry.visible_to(caller.client), caller, key_by_index=not options.listed)
-        self._order = Order(serial=options.max_concurrency == 1)
+        self._order = Order(serial=options.max_concurrency == 1, at_once=options.listed)
         self._runs: dict[Step, Run] = {}
         self._referred = Results(self._limits)
         self._retention_ms: dict[str, int] = {}
@@ -66,7 +67,7 @@ class Batch:
             self.store.batches.list_soon(self.id, self.caller.arrived)
         if (deadline_ms := self.options.deadline_ms) is not None:
             left_s = (deadline_ms - self.elapsed_ms()) / 1000
-            self._deadline = asyncio.get_running_loop().call_later(left_s, self.stop, stops.deadline(deadline_ms))
+            self._deadline = self._loop.call_later(left_s, self.stop, stops.deadline(deadline_ms))
         self._outbox.open(self._log, lambda: self._dispatcher.forget(self))
         self._outbox.put(Event("accepted", jsonio.dumps({"batch_id": self.id})))
         for observer in self.observers:
@@ -152,13 +153,16 @@ class Batch:
     def _launch(self, steps: list[Step]) -> None:
         if not self.stopped.done():
             for step in steps:
-                self._dispatcher.launch(self._runs[step])
+                run = self._runs[step]
+                run.task = self._loop.create_task(run.go())
 
     def _answer_stopped(self, runs: list[Run], stop: stops.Stop) -> None:
         for run in runs:
             if not run.step.is_answered:
-                if run.task and not run.is_writing:
-                    run.task.cancel()
+                if run.task:
+                    self._dispatcher.adopt(run.task)
+                    if not run.is_writing:
+                        run.task.cancel()
                 self.answer(run, Outcome(error=run.plan.call.refusal or stop.error_for(is_writing=run.is_writing)))
 
     def _within_bounds(self, outcome: Outcome) -> Outcome:

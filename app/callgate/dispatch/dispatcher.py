@@ -8,7 +8,6 @@ from callgate.dispatch.batch import Batch
 from callgate.dispatch.lines import Lines
 from callgate.dispatch.observer import Observer
 from callgate.dispatch.options import Options
-from callgate.dispatch.run import Run
 from callgate.model import Call, Caller
 from callgate.registry import Registry
 from callgate.store import Store
@@ -49,10 +48,10 @@ class Dispatcher:
         self._batches.add(batch)
         return batch
 
-    def launch(self, run: Run) -> None:
-        run.task = asyncio.get_running_loop().create_task(run.go())
-        self._tasks.add(run.task)
-        run.task.add_done_callback(self._run_ended)
+    def adopt(self, task: asyncio.Task[None]) -> None:
+        """Look after a call that was answered before its end, and so may outlive its batch."""
+        self._tasks.add(task)
+        task.add_done_callback(self._run_ended)
 
     def forget(self, batch: Batch) -> None:
         self._batches.discard(batch)

@@ -11,4 +11,4 @@ class Options:
     progress: bool = False
     resumable: bool = True
     listed: bool = False
-    """Whether the caller listed the calls itself, ids and all. Only then do references and keys go by those ids."""
+    """Whether the caller listed all calls at once, with its own ids. Only then do references and keys go by those."""

@@ -63,8 +63,10 @@ class _Lane:
 
 
 class Order:
-    def __init__(self, *, serial: bool = False) -> None:
+    def __init__(self, *, serial: bool = False, at_once: bool = False) -> None:
+        """`at_once`: one `add` brings all steps, so lanes that none of them wants alone need no keeping."""
         self._serial = serial
+        self._at_once = at_once
         self._count = 0
         self._by_id: dict[str, _Group] = {}
         self._by_tool: dict[str, _Group] = {}
@@ -73,6 +75,9 @@ class Order:
     def add(self, steps: Sequence[Step]) -> list[Step]:
         """Returns those that need not wait, by rank. Raises OrderError, and has then changed nothing."""
         ranked = _ranked(steps) if any(step.needs or step.after for step in steps) else steps
+        if self._at_once and not any(alone for step in steps for _, alone in step.lanes):
+            for step in steps:
+                step.lanes = ()
         for step in ranked:
             step.rank, self._count = self._count, self._count + 1
             (self._by_tool.get(step.tool) or self._by_tool.setdefault(step.tool, _Group())).open += 1
@@ -103,6 +108,8 @@ class Order:
         for name, _ in step.lanes:
             self._lanes[name].inside.discard(step)
             touched += self._advance(name)
+        if not touched:
+            return []
         released = [other for other in touched if self._release(other)]
         for other in released:
             other.waited_for = step.id

@@ -1,15 +1,17 @@
 """The limits that the configuration puts on a tool's attempts."""
 
 import hashlib
+from functools import lru_cache
 
 from callgate.config.policy import LimitedPolicy
 from callgate.registry import Tool
 from callgate.store.limits import Limit, Limiter
 
 
-def limits_of(tool: Tool, limiter: Limiter) -> list[Limit]:
+@lru_cache(maxsize=1024)
+def limits_of(tool: Tool, limiter: Limiter) -> tuple[Limit, ...]:
     """The tool's own, then its backend's."""
-    return tool_limits(tool, limiter) + backend_limits(tool.backend, tool.backend_settings, limiter)
+    return *tool_limits(tool, limiter), *backend_limits(tool.backend, tool.backend_settings, limiter)
 
 
 def tool_limits(tool: Tool, limiter: Limiter) -> list[Limit]:

@@ -198,7 +198,7 @@ class Run:
         batch, tool, resource = self.batch, self._tool, self.plan.resource
         limits = limits_of(tool, batch.store.limiter)
         if resource is not None and not tool.policy.read_only:
-            limits.insert(0, resource_limit(tool, resource, batch.store.limiter))
+            limits = resource_limit(tool, resource, batch.store.limiter), *limits
         needs_store = tool.is_write and (resource is not None or self.plan.key_digest is not None)
         return Admission(tool, limits, batch.seats, self.step.rank, batch.store, batch.lines, needs_store)
 
