@@ -71,7 +71,10 @@ class Server:
         return int(Path(f"/proc/{self.process.pid}/status").read_text().split(f"{field}:")[1].split()[0])
 
     def load(self, connections, seconds=1, *, kind="fresh", tool="charge", size=8):
-        """One round of wrk. Any wrong answer ends the benchmark: an error is no throughput."""
+        """One round of wrk. Any wrong answer ends the benchmark: an error is no throughput.
+
+        A swamped server may finish no request in a round. Its rate is then 0.
+        """
         flags = "-t1", f"-c{connections}", f"-d{seconds}s", "--timeout", "30s", "-s", HERE / "load.lua"
         before = self.cpu_s()
         output = subprocess.check_output(
@@ -79,7 +82,7 @@ class Server:
         )
         cpu_s = self.cpu_s() - before
         requests, bad, micros, median_us = map(int, output.splitlines()[-1].split())
-        if bad or not requests:
+        if bad:
             sys.exit(f"{bad} of {requests} answers from {self.process.args} were wrong")
         self._come_to_rest()
         return Round(requests * size, micros / 1e6, cpu_s, median_us / 1000)
