@@ -37,8 +37,8 @@ $(BIN)/python:
 	@$(BIN)/pip install --quiet --disable-pip-version-check -c tests/requirements.txt -e '.[dev]'
 	@touch $@ .venv/installed
 
-# Needs uv. Add ARGS=--upgrade for newer versions.
+# Needs uv. Add ARGS=--upgrade for newer versions. The image gets the versions that are tested.
 PIN := uv pip compile pyproject.toml --quiet --universal --python-version 3.11 --no-annotate --custom-compile-command "make pins"
 pins:
-	$(PIN) $(ARGS) -o deploy/requirements.txt
-	$(PIN) $(ARGS) --extra dev -c deploy/requirements.txt -o tests/requirements.txt
+	$(PIN) $(ARGS) --extra dev -o tests/requirements.txt
+	$(PIN) $(ARGS) -c tests/requirements.txt -o deploy/requirements.txt

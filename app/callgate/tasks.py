@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+_CANCEL_AGAIN_S = 0.25
+
 _running: set[asyncio.Task[Any]] = set()  # the loop holds its tasks only weakly
 
 
@@ -14,6 +16,12 @@ def spawn(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
     _running.add(task)
     task.add_done_callback(_running.discard)
     return task
+
+
+async def stop(*tasks: asyncio.Task[Any]) -> None:
+    """Cancel them until they end, as a library can swallow a cancellation that meets a timeout of its own."""
+    while running := [task for task in tasks if task.cancel()]:
+        await asyncio.wait(running, timeout=_CANCEL_AGAIN_S)
 
 
 async def wait_for_event(event: asyncio.Event, seconds: float) -> bool:

@@ -1,11 +1,14 @@
-"""Limits and batches in the store, where commands come twice or Redis has lost some."""
+"""The store, where commands come twice, Redis has lost some, or its client misbehaves."""
 
 import asyncio
+import contextlib
 
 import pytest
+from redis.asyncio.client import PubSub
 
+from callgate.config import load_config
 from callgate.model import Call, Caller, Event
-from callgate.store import StoreError
+from callgate.store import Store, StoreError
 from callgate.store.batch_log import BatchLog
 from callgate.store.limits import Hold, Limiter
 
@@ -85,3 +88,19 @@ async def test_a_record_of_a_later_format_fails_only_its_own_operation(store, ra
     assert (nothing, store.problem) == (None, None)
     with pytest.raises(StoreError, match="format 2, which this release cannot read"):
         raise failure
+
+
+async def test_the_store_closes_though_its_client_swallows_a_cancellation(monkeypatch):
+    async def get_message(*_, **__):
+        is_listening.set()
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.Event().wait()
+        monkeypatch.undo()
+
+    store, is_listening = Store(load_config({})), asyncio.Event()
+    await store.start()
+    monkeypatch.setattr(PubSub, "get_message", get_message)
+    await store.link.server._client.publish(store.link.channel, "wake")
+    await is_listening.wait()
+    await store.close()
+    assert asyncio.all_tasks() == {asyncio.current_task()}

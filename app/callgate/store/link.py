@@ -12,7 +12,7 @@ import structlog
 from redis.exceptions import ResponseError
 
 from callgate.store.servers import Invocation, Server
-from callgate.tasks import spawn
+from callgate.tasks import spawn, stop
 
 _TICK_S = 0.25
 _PATIENCE_TICKS = 6
@@ -97,9 +97,9 @@ class Link:
         if replies := [operation.reply for lane in self._lanes.values() for operation in lane.unanswered()]:
             await asyncio.wait(replies)
 
-    def close(self) -> None:
-        for lane in self._lanes.values():
-            lane.close()
+    async def close(self) -> None:
+        for lane in list(self._lanes.values()):
+            await lane.close()
 
 
 class _Lane:
@@ -130,11 +130,10 @@ class _Lane:
             if trip.ticks >= _PATIENCE_TICKS and trip.operations:
                 self._go_down("no answer in time", trip.operations[0].keys[0])
 
-    def close(self) -> None:
+    async def close(self) -> None:
         self._abandon("closed")
         if self._recovery:
-            self._recovery.cancel()
-            self._recovery = None  # the cluster's client may swallow the cancellation
+            await stop(self._recovery)
 
     def _board_soon(self) -> None:
         # Two turns of the loop, so that work which this turn has only scheduled can still get on.
@@ -218,8 +217,6 @@ class _Lane:
 
     async def _recover(self, key: str) -> None:
         while self.problem:
-            if not self._recovery:
-                return
             await asyncio.sleep(max(0, self._next_probe_at - time.monotonic()))
             try:
                 async with asyncio.timeout(5):

@@ -17,7 +17,7 @@ from callgate.store.link import Link, StoreError
 from callgate.store.servers import connect
 from callgate.store.shared import Shared
 from callgate.store.signals import Signals
-from callgate.tasks import spawn, wait_for_event
+from callgate.tasks import spawn, stop, wait_for_event
 
 log = structlog.get_logger()
 
@@ -78,10 +78,8 @@ class Store:
     async def close(self) -> None:
         await self.link.settle()
         self.link.on_change = lambda: None
-        self.link.close()
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self.link.close()
+        await stop(*self._tasks)
         await self.link.server.close()
 
     def _catch_up(self) -> None:

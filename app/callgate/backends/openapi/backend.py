@@ -14,6 +14,7 @@ from callgate.backends.openapi.operations import Operations
 from callgate.config import Config, ConfigError
 from callgate.config.backends import OpenApiConfig
 from callgate.config.template import Template
+from callgate.tasks import stop
 
 _FETCH_S = 10
 
@@ -50,8 +51,7 @@ class OpenApiBackend(Backend):
 
     async def close(self) -> None:
         if self._retrying:
-            self._retrying.cancel()
-            await asyncio.wait([self._retrying])
+            await stop(self._retrying)
         await asyncio.gather(*(sender.close() for sender in self._senders.values()))
 
     async def _keep_trying(self, changed: Callable[[], None]) -> None:
