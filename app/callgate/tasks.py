@@ -6,8 +6,6 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_CANCEL_AGAIN_S = 0.25
-
 _running: set[asyncio.Task[Any]] = set()  # the loop holds its tasks only weakly
 
 
@@ -18,10 +16,10 @@ def spawn(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
     return task
 
 
-async def stop(*tasks: asyncio.Task[Any]) -> None:
-    """Cancel them until they end, as a library can swallow a cancellation that meets a timeout of its own."""
+async def stop(*tasks: asyncio.Task[Any], again_s: float = 0.25) -> None:
+    """Cancel them until they end, as a library can swallow a cancellation that meets an error of its own."""
     while running := [task for task in tasks if task.cancel()]:
-        await asyncio.wait(running, timeout=_CANCEL_AGAIN_S)
+        await asyncio.wait(running, timeout=again_s)
 
 
 async def wait_for_event(event: asyncio.Event, seconds: float) -> bool:

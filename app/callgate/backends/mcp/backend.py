@@ -21,6 +21,7 @@ from callgate.config import Config
 from callgate.config.backends import McpConfig, ToolConfig
 from callgate.config.template import Template
 from callgate.model import Outcome
+from callgate.tasks import stop
 
 _FIRST_TRY_S = 12  # a legacy server that ignores the modern probe is only greeted after 10 s
 _RECONNECT_S = 5
@@ -65,8 +66,8 @@ class McpBackend(Backend):
             self._importer.verify(self._offers(self._listing))
 
     async def close(self) -> None:
-        while self._task and self._task.cancel():  # the SDK drops a cancellation that coincides with an error
-            await asyncio.wait([self._task], timeout=_CLOSE_S)
+        if self._task:
+            await stop(self._task, again_s=_CLOSE_S)
 
     def _connect(self, link: Link) -> Transport:
         if self._section.url:
