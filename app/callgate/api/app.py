@@ -8,8 +8,8 @@ from typing import Any
 from fastapi import FastAPI
 
 from callgate.api import batches, health, keys, mcp, schemas, status, stored, tools, turns, ui
+from callgate.api.auth import AuthMiddleware
 from callgate.api.gateway import Gateway
-from callgate.api.guard import Guard
 from callgate.api.problems import answer_with_problems
 from callgate.config import Config, load_config
 from callgate.telemetry.logs import set_up_logging
@@ -44,7 +44,7 @@ def create_app(config: Config | Mapping[str, Any] | str | os.PathLike[str]) -> F
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.gateway = gateway
-    app.add_middleware(Guard, config=config)
+    app.add_middleware(AuthMiddleware, config=config)
     answer_with_problems(app)
     # The busiest route has nothing for FastAPI to inject, so it is served bare. Its router only documents it.
     app.add_route("/v1/batches", batches.run_batch, ["POST"], include_in_schema=False)

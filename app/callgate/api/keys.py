@@ -8,8 +8,8 @@ import structlog
 from fastapi import APIRouter, Depends, Request, Response
 
 from callgate.api import schemas
+from callgate.api.auth import client_of, require_admin
 from callgate.api.gateway import gateway_of
-from callgate.api.guard import client_of, require_admin
 from callgate.api.problems import Problem
 from callgate.model import Kind
 from callgate.store.key_admin import KeyRecord

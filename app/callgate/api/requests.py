@@ -9,8 +9,8 @@ from pydantic import BaseModel, ValidationError
 from starlette.requests import ClientDisconnect
 
 from callgate import jsonio
+from callgate.api.auth import client_of
 from callgate.api.gateway import gateway_of
-from callgate.api.guard import client_of
 from callgate.api.problems import Problem, wrong_shape
 from callgate.model import Caller
 from callgate.timeouts import Timeout

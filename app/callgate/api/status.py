@@ -8,8 +8,8 @@ from fastapi import APIRouter, Depends, Request
 
 from callgate.api import schemas
 from callgate.api import status_shapes as shapes
+from callgate.api.auth import require_admin
 from callgate.api.gateway import Gateway, gateway_of
-from callgate.api.guard import require_admin
 from callgate.api.keys import KeySummary, moment
 from callgate.api.stored import head_of
 from callgate.config.policy import LimitedPolicy

@@ -9,8 +9,8 @@ from fastapi.responses import StreamingResponse
 
 from callgate import jsonio
 from callgate.api import schemas
+from callgate.api.auth import client_of
 from callgate.api.gateway import gateway_of
-from callgate.api.guard import client_of
 from callgate.api.problems import Problem
 from callgate.api.streaming import EventStream
 from callgate.dispatch.reading import Reader

@@ -4,8 +4,8 @@ from fastapi import APIRouter, Request, Response
 
 from callgate import jsonio
 from callgate.api import schemas
+from callgate.api.auth import client_of
 from callgate.api.gateway import gateway_of
-from callgate.api.guard import client_of
 from callgate.formats import Format, tool_list
 
 router = APIRouter(tags=["tools"])

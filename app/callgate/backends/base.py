@@ -44,7 +44,7 @@ class Operation:
     hints: Mapping[str, Any] = field(default_factory=dict)
     """Policy keys that the backend's own description implies. Any that the configuration states win."""
     method: str | None = None
-    """The HTTP method, for the audit."""
+    """The HTTP method, for `callgate check`."""
     output_schema: dict[str, Any] | None = None
     """An MCP tool's own, which /mcp passes on. Results are not checked against it."""
 

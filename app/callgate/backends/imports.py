@@ -108,8 +108,8 @@ class Importer:
         for name in overrides:
             if name not in known:
                 near = get_close_matches(name, known, n=1)
-                mend = f"Did you mean `{near[0]}`?" if near else "Correct or remove it"
-                strays[name] = f"is configured, but is no tool of this backend. {mend}"
+                fix = f"Did you mean `{near[0]}`?" if near else "Correct or remove it"
+                strays[name] = f"is configured, but is no tool of this backend. {fix}"
             elif (other := published.get(name, name)) != name and other in overrides:
                 strays[name] = f"is the same tool as `{other}`, whose settings are used. Merge the two"
         return strays

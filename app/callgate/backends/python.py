@@ -32,7 +32,7 @@ class PythonBackend(Backend):
         try:
             module = _import(section.module, config.source.folder)
         except (Exception, SystemExit) as error:
-            cause = f"cannot be imported: {error} ({_origin(error)}). {_mend_for(section.module, error)}"
+            cause = f"cannot be imported: {error} ({_origin(error)}). {_fix_for(section.module, error)}"
             raise config.source.error(("backends", name, "module"), cause) from error
         self._threads = asyncio.Semaphore(section.threads)
         self._catalog = Catalog([self._operation(module, name, tool) for name, tool in section.tools.items()])
@@ -152,7 +152,7 @@ def _import(name: str, folder: Path) -> ModuleType:
     return module
 
 
-def _mend_for(module: str, error: BaseException) -> str:
+def _fix_for(module: str, error: BaseException) -> str:
     if module.endswith(".py"):
         return "Name it as `import` does, without .py"
     if isinstance(error, ModuleNotFoundError):

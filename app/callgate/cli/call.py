@@ -53,12 +53,12 @@ class _Request:
                 for result in gate.batch(self.calls, **self.options):
                     yield self._latest.pop(result.index)
         except RequestRefused as refusal:
-            mend = " (set CALLGATE_API_KEY)" if refusal.status == 401 else ""
-            raise CommandError(f"The gateway refused the batch with {refusal}{mend}") from None
+            fix = " (set CALLGATE_API_KEY)" if refusal.status == 401 else ""
+            raise CommandError(f"The gateway refused the batch with {refusal}{fix}") from None
         except GatewayUnreachable as error:
             resend = f'Calls may have run: send the batch again with "idempotency_key": "{error.idempotency_key}"'
-            mend = resend if self._is_accepted else "Start it with `callgate serve`, or name another with --url"
-            raise CommandError(f"{error}. {mend}") from None
+            fix = resend if self._is_accepted else "Start it with `callgate serve`, or name another with --url"
+            raise CommandError(f"{error}. {fix}") from None
         except (ValueError, httpx.InvalidURL) as error:
             raise CommandError(f"Cannot call the gateway: {error}. Check --url and the CALLGATE_ variables") from None
 

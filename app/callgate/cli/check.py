@@ -11,7 +11,7 @@ from typing import Any
 
 from callgate.config import ConfigError, load_config
 from callgate.config.backends import McpConfig, OpenApiConfig
-from callgate.registry import Registry, audit
+from callgate.registry import Registry, lint
 from callgate.telemetry.logs import set_up_logging
 
 
@@ -21,10 +21,10 @@ class Report:
     backends: list[dict[str, Any]] = field(default_factory=list)
     tools: list[dict[str, Any]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    advice: list[audit.Advice] = field(default_factory=list)
+    advice: list[lint.Advice] = field(default_factory=list)
 
     def as_json(self) -> str:
-        advice = [vars(piece) | {"lines": audit.lines_of([piece])} for piece in self.advice]
+        advice = [vars(piece) | {"lines": lint.lines_of([piece])} for piece in self.advice]
         return json.dumps({"ok": not self.faults} | vars(self) | {"advice": advice}, indent=2)
 
 
@@ -59,7 +59,7 @@ def _report(registry: Registry, *, offline: bool) -> Report:
         skipped = {what: registry.scrub(why) for what, why in registry.skipped[name].items()}
         state = {"listed": not (is_left_out or problem), "problem": problem, "skipped": skipped}
         report.backends.append({"name": name, "type": section.type, "tools": counts[name]} | state)
-    report.tools = [audit.facts_of(tool) for tool in tools]
-    report.warnings = list(audit.warn(registry, is_complete=all(backend["listed"] for backend in report.backends)))
-    report.advice = audit.advise(config, tools)
+    report.tools = [lint.facts_of(tool) for tool in tools]
+    report.warnings = list(lint.warn(registry, is_complete=all(backend["listed"] for backend in report.backends)))
+    report.advice = lint.advise(config, tools)
     return report

@@ -10,7 +10,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from callgate.cli.check import Report
-from callgate.registry import audit
+from callgate.registry import lint
 from callgate.terminal.text import counted, open_console, printable
 
 _RETRIED = {"always": "yes", "if_not_run": "if not run", "never": "no"}
@@ -68,14 +68,14 @@ def _cell(entries: Sequence[str]) -> str:
     return "\n".join(map(printable, entries)) or "-"
 
 
-def _advice(pieces: Sequence[audit.Advice]) -> Iterator[RenderableType]:
+def _advice(pieces: Sequence[lint.Advice]) -> Iterator[RenderableType]:
     first, names = pieces[0], [name for piece in pieces for name in piece.tools]
     subject = ", ".join(names[:_NAMES_IN_A_TITLE]) or f"backend {printable(first.backend)}"
     if len(names) > _NAMES_IN_A_TITLE:
         subject += f" and {len(names) - _NAMES_IN_A_TITLE:,} more"
     yield Text.assemble(("Advice", "bold yellow"), " (a guess from names)" * first.guess, " for ", (subject, "bold"))
     yield _indented(Text(first.reason))
-    yield Text("\n".join(f"    {printable(line)}" for line in audit.lines_of(pieces).splitlines()), "green")
+    yield Text("\n".join(f"    {printable(line)}" for line in lint.lines_of(pieces).splitlines()), "green")
 
 
 def _indented(part: RenderableType, columns: int = 2) -> Padding:

@@ -47,7 +47,7 @@ def check(
     as_json: Annotated[bool, typer.Option("--json", help="Write the report as JSON.")] = False,
     offline: Annotated[bool, typer.Option("--offline", help="Need no secret, and reach no backend.")] = False,
 ) -> None:
-    """Validate a configuration, list its tools and audit them."""
+    """Validate a configuration, list its tools and give advice."""
     from callgate.cli.check import check
     from callgate.cli.check_view import show
 

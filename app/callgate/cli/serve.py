@@ -16,7 +16,7 @@ from pathlib import Path
 import structlog
 from prometheus_client.multiprocess import mark_process_dead
 
-from callgate.api.guard import is_loopback
+from callgate.api.auth import is_loopback
 from callgate.api.server import Worker
 from callgate.config import Config, ConfigError, load_config
 from callgate.registry import Registry

@@ -11,7 +11,7 @@ Place = tuple[str | int, ...]
 
 
 class ConfigError(Exception):
-    """The configuration cannot be used. Each fault is a line that names the place, the cause and the mend."""
+    """The configuration cannot be used. Each fault is a line that names the place, the cause and the fix."""
 
     def __init__(self, faults: Iterable[str]) -> None:
         self.faults = list(faults)

@@ -54,7 +54,7 @@ def _explain(fault: ErrorDetails, source: Source, overridden: Collection[Place])
 def _cause(fault: ErrorDetails) -> str:
     match fault["type"]:
         case "extra_forbidden":
-            return f"is not a key of this section. {_mend_for(str(fault['loc'][-1]))}"
+            return f"is not a key of this section. {_fix_for(str(fault['loc'][-1]))}"
         case "missing":
             return "is missing. Add it"
         case "union_tag_invalid" | "union_tag_not_found":
@@ -75,7 +75,7 @@ def _cause(fault: ErrorDetails) -> str:
             return fault["msg"].removeprefix("Value error, ").replace("Input should", "must")
 
 
-def _mend_for(stray_key: str) -> str:
+def _fix_for(stray_key: str) -> str:
     match get_close_matches(stray_key.lower(), _keys(Section), n=1):
         case [near] if near == stray_key:
             return "Move it to a section that takes it; check its indentation, and the backend's `type`"

@@ -5,7 +5,7 @@ from typing import Any
 
 from callgate import jsonio
 from callgate.formats.nesting import Nesting
-from callgate.formats.values import MAX_DEPTH, Json, mend, portable
+from callgate.formats.values import MAX_DEPTH, Json, fix_surrogates, portable
 
 
 class Unfinished(ValueError):
@@ -66,7 +66,7 @@ class Arguments:
         if self._fault:
             raise ValueError(self._fault)
         if self.freeform:
-            value = {"input": mend(self.text, "replace")}
+            value = {"input": fix_surrogates(self.text, "replace")}
         else:
             value = self._parse() if self._fragments else self._given
         if value is None:
@@ -78,7 +78,7 @@ class Arguments:
         return value
 
     def _parse(self) -> Any:
-        text = mend(self.text, "surrogatepass").encode(errors="surrogatepass").strip()
+        text = fix_surrogates(self.text, "surrogatepass").encode(errors="surrogatepass").strip()
         try:
             value = _loads(text or b"null")
         except Unfinished:

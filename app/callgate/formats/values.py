@@ -55,7 +55,7 @@ def stated(value: Json, *dropped: str) -> Json:
     return {name: it for name, it in value.items() if it is not None and name not in dropped}
 
 
-def mend(text: str, errors: str = "strict") -> str:
+def fix_surrogates(text: str, errors: str = "strict") -> str:
     """Join the surrogate pairs that a server split between two fragments."""
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", errors)
 
@@ -63,7 +63,7 @@ def mend(text: str, errors: str = "strict") -> str:
 def portable(value: Any, depth: int = MAX_DEPTH + 10) -> Any:
     """A copy that is strict JSON: a lone surrogate becomes U+FFFD; infinity and what is nested too deep, null."""
     if isinstance(value, str):
-        return mend(value, "replace")
+        return fix_surrogates(value, "replace")
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, dict):

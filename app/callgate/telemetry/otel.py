@@ -39,8 +39,8 @@ def _is_asked_for() -> bool:
     own = "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL"
     variable = own if _setting(own) else "OTEL_EXPORTER_OTLP_PROTOCOL"
     if (protocol := _setting(variable)) not in ("", _PROTOCOL):
-        mend = f"Set it to {_PROTOCOL}, with the collector's HTTP port (usually 4318) in the endpoint"
-        raise ConfigError([f"{variable}: {protocol!r} is not supported. {mend}"])
+        fix = f"Set it to {_PROTOCOL}, with the collector's HTTP port (usually 4318) in the endpoint"
+        raise ConfigError([f"{variable}: {protocol!r} is not supported. {fix}"])
     return True
 
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from fastapi import APIRouter, Request, Response
 
+from callgate.api.auth import client_of
 from callgate.api.gateway import gateway_of
-from callgate.api.guard import client_of
 from callgate.api.mcp import messages, mirrors, tools
 from callgate.api.mcp.messages import LEGACY, MODERN, SERVER, Code, Fault, Message
 from callgate.api.requests import caller_of, read_body, trace_of

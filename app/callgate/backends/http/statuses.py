@@ -19,7 +19,7 @@ def status_error(status: int, attempt: Attempt, words: str = "", retry_after: st
 
 def _meaning(status: int, attempt: Attempt, not_run: bool) -> tuple[Kind, str]:
     if status == 401:
-        return Kind.INTERNAL, "The backend refused the gateway's credential (HTTP 401). An operator must mend this."
+        return Kind.INTERNAL, "The backend refused the gateway's credential (HTTP 401). An operator must fix this."
     if status == 409 and attempt.number > 1 and attempt.policy.backend_dedupes:
         return Kind.TRANSIENT, "The backend is still working on an earlier attempt of this call (HTTP 409)."
     if status in (408, 502, 503, 504) or (not_run and (status == 429 or status >= 500)):

@@ -12,7 +12,7 @@ from ruamel.yaml.reader import ReaderError
 
 from callgate import jsonio
 from callgate.backends.imports import Unusable
-from callgate.formats.values import mend
+from callgate.formats.values import fix_surrogates
 
 MAX_BYTES = 32 * 1024 * 1024
 _MAX_DEPTH = 200
@@ -22,7 +22,7 @@ _TOO_MUCH = f"is too large with its aliases written out, or over {_MAX_DEPTH} le
 
 
 class BadDocument(Exception):
-    """The document as a whole cannot be used. The text is the cause and the mend."""
+    """The document as a whole cannot be used. The text is the cause and the fix."""
 
 
 class Unreadable(BadDocument):
@@ -103,7 +103,7 @@ class _Constructor(SafeConstructor):
 
     def construct_text(self, node: Any) -> str:
         """JSON and Java's writers escape an emoji as two surrogates, which the parser leaves apart."""
-        return mend(self.construct_yaml_str(node), "replace")
+        return fix_surrogates(self.construct_yaml_str(node), "replace")
 
     def construct_number(self, node: Any) -> Any:
         if "_" in node.value or "0b" in node.value[:3]:

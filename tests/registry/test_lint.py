@@ -1,17 +1,17 @@
-"""The audit's advice, and that following it gives a file that loads."""
+"""The lint's advice, and that following it gives a file that loads."""
 
 import pytest
 from ruamel.yaml import YAML
 
 from callgate.config import load_config
-from callgate.registry import Registry, audit
+from callgate.registry import Registry, lint
 from tests.support.configs import registry_of, shop, write
 
 READ = {"read_only": True, "method": "GET"}
 
 
 def advice_for(registry):
-    return audit.advise(registry.config, list(registry.tools.values()))
+    return lint.advise(registry.config, list(registry.tools.values()))
 
 
 def merged(file, lines):
@@ -29,8 +29,8 @@ def advised(rule, backends):
     file = {"backends": backends}
     advice = advice_on(file)
     for piece in advice:
-        assert piece not in advice_on(merged(file, YAML(typ="safe").load(audit.lines_of([piece]))))
-    assert advice_on(merged(file, YAML(typ="safe").load(audit.lines_of(advice)))) == []
+        assert piece not in advice_on(merged(file, YAML(typ="safe").load(lint.lines_of([piece]))))
+    assert advice_on(merged(file, YAML(typ="safe").load(lint.lines_of(advice)))) == []
     return [(piece.settings, piece.guess) for piece in advice]
 
 
@@ -128,7 +128,7 @@ def test_advice_goes_under_the_name_that_the_file_uses(tmp_path):
 def test_warnings_of_size_and_of_a_client_without_tools():
     tools = {"huge": {"description": "x" * 20_000}} | {f"t{n}": {"description": "x" * 200} for n in range(1000)}
     clients = {name: {"api_key": name, "tools": name} for name in ("t*", "t1", "typo")}
-    huge, listed, idle = audit.warn(registry_of(tools, top={"clients": clients}), is_complete=True)
+    huge, listed, idle = lint.warn(registry_of(tools, top={"clients": clients}), is_complete=True)
     assert "`huge` is too large for a model's context: about 5,0" in huge
     assert "of client `t*` is too large" in listed
     assert "of client `typo` match no tool" in idle

@@ -1,9 +1,9 @@
-"""What is worth knowing about a configuration, but has no one mend."""
+"""What is worth knowing about a configuration, but has no one fix."""
 
 from collections.abc import Iterator
 
 from callgate.model import Identity
-from callgate.registry.audit.facts import definition_bytes
+from callgate.registry.lint.facts import definition_bytes
 from callgate.registry.registry import Registry
 
 _BYTES_A_TOKEN = 4

@@ -8,8 +8,8 @@ from typing import Any
 from callgate.config import Config
 from callgate.config.policy import MAX_MILLIS, LimitedPolicy
 from callgate.model import DEFAULT_CONCURRENCY
-from callgate.registry.audit import names
-from callgate.registry.audit.advice import Advice, about, section_name
+from callgate.registry.lint import names
+from callgate.registry.lint.advice import Advice, about, section_name
 from callgate.registry.tool import Tool
 
 _READING_METHODS = ("GET", "HEAD")
@@ -34,11 +34,11 @@ def _unordered_writes(tools: Sequence[Tool]) -> Iterator[Advice]:
         if not tool.is_write or not tool.policy.parallel_safe or tool.resource:
             continue
         if resource := names.resource_of(tool):
-            mend = "Name that thing, and only calls on it take turns. This `resource` is guessed from an argument."
-            yield about(tool, "unordered_write", f"{risk} {mend}", {"resource": resource}, guess=True)
+            fix = "Name that thing, and only calls on it take turns. This `resource` is guessed from an argument."
+            yield about(tool, "unordered_write", f"{risk} {fix}", {"resource": resource}, guess=True)
         else:
-            mend = "Name that thing in a `resource`, or let it run alone in its batch."
-            yield about(tool, "unordered_write", f"{risk} {mend}", {"parallel_safe": False})
+            fix = "Name that thing in a `resource`, or let it run alone in its batch."
+            yield about(tool, "unordered_write", f"{risk} {fix}", {"parallel_safe": False})
 
 
 def _missing_after(tools: Sequence[Tool]) -> Iterator[Advice]:

@@ -17,7 +17,7 @@ _IDENTITY = "callgate.identity"
 _ANYONE = Identity()
 
 
-class Guard:
+class AuthMiddleware:
     def __init__(self, app: ASGIApp, config: Config) -> None:
         self._app = app
         # Found by digest, so the time that a lookup takes says nothing about how close a guess came.

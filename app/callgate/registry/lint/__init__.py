@@ -1,0 +1,8 @@
+"""What a configuration means for each tool, and where it is likely to disappoint. No I/O, and it changes nothing."""
+
+from callgate.registry.lint.advice import Advice, lines_of
+from callgate.registry.lint.facts import facts_of
+from callgate.registry.lint.rules import advise
+from callgate.registry.lint.warnings import warn
+
+__all__ = ["Advice", "advise", "facts_of", "lines_of", "warn"]
