@@ -115,6 +115,8 @@ class Result:
     """The start and the end of each attempt."""
     waited_for: str | None = None
     """The id of the call whose answer let this one start."""
+    max_result_chars: int | None = None
+    """The tool's cap on the text that a model is given."""
 
     def encode(self) -> bytes:
         call, outcome, attempts = self.call, self.outcome, len(self.attempts_ms)
@@ -133,6 +135,8 @@ class Result:
             fields["key_digest"] = self.key_digest
         if self.waited_for is not None:
             fields["waited_for"] = self.waited_for
+        if self.max_result_chars:
+            fields["max_result_chars"] = self.max_result_chars
         if outcome.error:
             fields["error"] = outcome.error.fields() | {"attempts": attempts}
         parts = [jsonio.dumps(fields)[:-1]]

@@ -25,6 +25,9 @@ def test_the_defaults():
         "after": [],
         "resource": None,
         "start_early": False,
+        "late_answer_ms": 30_000,
+        "coerce_arguments": False,
+        "max_result_chars": None,
     }
 
 

@@ -64,6 +64,8 @@ class CallResult(Shape):
     """The start and the end of each attempt."""
     waited_for: str | None = None
     """The id of the call whose answer let this one start."""
+    max_result_chars: int | None = None
+    """The tool's cap on the text that a model is given. `result` is whole."""
 
 
 class Progress(Shape):

@@ -2,7 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,23 +10,42 @@ from callgate.config import Config
 from callgate.config.backends import ToolConfig
 from callgate.config.policy import Policy
 from callgate.model import Error, Kind, Outcome
-from callgate.tasks import spawn
+
+
+class Withdrawn(Exception):
+    """The attempt is no longer wanted, and nothing of it may be sent."""
 
 
 @dataclass(slots=True)
 class Attempt:
+    """One try at a call, as its backend sees it."""
+
     number: int
     """From 1."""
     policy: Policy
     idempotency_key: str | None
     trace: Mapping[str, str]
     """W3C trace context headers."""
+    client: str = ""
+    """The name of the client that made the call."""
+    mark_sent: Callable[[], None] = lambda: None
+    """Call this just before the request's first byte is written or the function is entered, with no `await` between.
+
+    Until then the gateway tells callers that the call has not run. If it raises `Withdrawn`, send nothing and end the
+    attempt in any way: its outcome is ignored. Calls after the first successful one do nothing.
+    """
+    is_queued: bool = False
+    """Set while it waits for something of the gateway's own, such as a thread. The breaker ignores a timeout then."""
     lingering: asyncio.Future[Outcome] | None = None
     """Work that may outlast the attempt. It keeps the attempt's place under the backend's limits until it ends."""
 
 
-Send = Callable[[Attempt], Coroutine[Any, Any, Outcome]]
-"""Makes one attempt, and never a second on its own. It is cancelled at the timeout, and must then end at once."""
+Send = Callable[[Attempt], Awaitable[Outcome]]
+"""Makes one attempt, and never a second on its own. It returns a coroutine, which is run as a task, or a future.
+
+To hang up, the gateway cancels that task or future. The attempt holds its limits until the task or future is done, so
+work that cannot be interrupted keeps it open until the work has ended.
+"""
 
 
 @dataclass(frozen=True)
@@ -80,7 +99,7 @@ class Backend(ABC):
 
 async def at_arms_length(send: Send, attempt: Attempt) -> Outcome:
     """Makes a `Send` of code that may be slow to stop, or never stop: it runs as a task of its own."""
-    work = attempt.lingering = spawn(send(attempt))
+    work = attempt.lingering = asyncio.ensure_future(send(attempt))
     try:
         await asyncio.wait([work])
     finally:

@@ -59,8 +59,9 @@ class PythonBackend(Backend):
         return Operation(name, description, tool.input_schema or signature.schema, prepare, tool)
 
     async def _send(
-        self, function: Callable[..., Any], signature: "_Signature", arguments: dict[str, Any], _: Attempt
+        self, function: Callable[..., Any], signature: "_Signature", arguments: dict[str, Any], attempt: Attempt
     ) -> Outcome:
+        attempt.mark_sent()
         call = functools.partial(function, **signature.convert(arguments))  # a fresh copy: tools may change theirs
         try:
             value = call() if inspect.iscoroutinefunction(function) else await self._in_thread(call)

@@ -72,6 +72,7 @@ class PythonConfig(LimitedPolicy):
     type: Literal["python"]
     module: str
     threads: Count = 32
+    lifespan: str | None = None
     tools: dict[ToolName, ToolConfig]
 
 

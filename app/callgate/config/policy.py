@@ -84,6 +84,7 @@ def _bound(text: str) -> str:
 
 class Policy(Section):
     timeout_ms: Millis = 30_000
+    late_answer_ms: Annotated[int, Field(ge=0, le=MAX_MILLIS), Number] = 30_000
     max_attempts: Annotated[int, Field(gt=0, le=100), Number] = 3
     read_only: bool = False
     idempotent: bool = False
@@ -98,6 +99,8 @@ class Policy(Section):
     after: Names = []
     resource: str | None = None
     start_early: bool = False
+    coerce_arguments: bool = False
+    max_result_chars: Count | None = None
 
     def stated(self) -> dict[str, Any]:
         """The policy keys that this section sets itself."""
@@ -129,6 +132,8 @@ def resolve(*layers: dict[str, Any], origin: Literal["declared", "imported"]) ->
     implied = {
         "parallel_safe": read_only or origin == "declared",
         "start_early": read_only,
+        "coerce_arguments": read_only,
+        "late_answer_ms": stated.get("timeout_ms", Policy.model_fields["timeout_ms"].default),
         "idempotency_ttl_s": 60 if idempotent or stated.get("backend_dedupes") else 86_400,
     }
     return Policy.model_construct(**implied | stated | {"idempotent": idempotent})

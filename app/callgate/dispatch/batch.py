@@ -181,7 +181,8 @@ class Batch:
         spans = [[*span, now][:2] for span in run.attempts_ms]
         started = spans[0][0] if spans else now if run.ready_ms is None else run.ready_ms
         plan, took = run.plan, round((now - started) * 10) / 10
-        return Result(plan.call, outcome, run.replayed, plan.key_digest, started, took, spans, run.step.waited_for)
+        cap = plan.tool.policy.max_result_chars if plan.tool else None
+        return Result(plan.call, outcome, run.replayed, plan.key_digest, started, took, spans, run.step.waited_for, cap)
 
     def _end_if_answered(self) -> None:
         if self.has_ended or not self._is_closed or len(self.results) < len(self._runs):

@@ -61,7 +61,8 @@ class EarlyStart:
         if arguments is None:
             return [*both, unknown], both
         try:
-            both.append(((tool.backend, tool.resource.fill(self._context, tool.bind(arguments, self._context))), alone))
+            bound = tool.bind(tool.read_arguments(arguments), self._context)
+            both.append(((tool.backend, tool.resource.fill(self._context, bound)), alone))
         except Refused:
             return both, both
         return both, [*both, unknown]

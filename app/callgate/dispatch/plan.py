@@ -12,7 +12,6 @@ from callgate.dispatch.keys import key_digest
 from callgate.dispatch.order import Step
 from callgate.model import Call, Caller, Error, Kind, Refused
 from callgate.registry import Tool
-from callgate.registry.validation import read_arguments
 
 _SUGGESTIONS_A_BATCH = 10  # each one reads every tool's name
 
@@ -65,14 +64,14 @@ class Planner:
     def complete(self, plan: Plan, arguments: Any) -> None:
         """Go on with a plan whose references have been filled in. Raises `Refused`."""
         assert plan.tool is not None
-        plan.arguments = plan.tool.bind(read_arguments(arguments), self._caller.context)
+        plan.arguments = plan.tool.bind(plan.tool.read_arguments(arguments), self._caller.context)
         plan.key_digest = self._digest(plan, plan.tool)
         plan.send = plan.tool.prepare(plan.arguments, self._caller.context)
 
     def _examine(self, plan: Plan, referable: Collection[str]) -> None:
         if not (tool := plan.tool):
             raise self._not_found(plan.call.name)
-        context, given = self._caller.context, read_arguments(plan.call.arguments)
+        context, given = self._caller.context, tool.read_arguments(plan.call.arguments)
         plan.arguments = tool.bind(given, context)
         if referable and (refers_to := dict.fromkeys(references.referred_to(given, referable))):
             plan.arguments, plan.refers_to = given, list(refers_to)

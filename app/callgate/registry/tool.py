@@ -9,7 +9,7 @@ from callgate.config.backends import HttpConfig, ImportedConfig, OpenApiConfig
 from callgate.config.policy import resolve
 from callgate.config.template import Template
 from callgate.registry.binding import Binding
-from callgate.registry.validation import Validator
+from callgate.registry.validation import Validator, read_arguments
 
 
 class UnfitTool(ValueError):
@@ -55,6 +55,10 @@ class Tool:
         self.input_schema = self._binding.schema
         """The schema that the model sees."""
         self._check_names(schema)
+
+    def read_arguments(self, arguments: Any) -> dict[str, Any]:
+        """A call's arguments as an object, ready for `bind`. Raises `Refused`."""
+        return read_arguments(arguments)
 
     def bind(self, arguments: dict[str, Any], context: Mapping[str, str]) -> dict[str, Any]:
         return self._binding.apply(arguments, context)

@@ -7,7 +7,8 @@ from urllib.parse import parse_qsl, quote
 from callgate import jsonio
 from callgate.backends.base import Backend, Catalog, Operation, Send
 from callgate.backends.http.encoding import escape, pairs, path_value, query_value
-from callgate.backends.http.sender import Request, Sender
+from callgate.backends.http.messages import Request
+from callgate.backends.http.sender import Sender
 from callgate.config import Config
 from callgate.config.backends import HttpConfig, HttpToolConfig
 from callgate.config.template import Template

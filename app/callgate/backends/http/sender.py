@@ -1,18 +1,17 @@
 """One HTTP request to a backend, sent once, and what came of it."""
 
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from functools import cached_property, partial
 from urllib.parse import unquote
 
 import aiohttp
 from yarl import URL
 
-from callgate import jsonio
 from callgate.backends.base import Attempt, Send, failure, too_large
 from callgate.backends.http.encoding import escape, header_value
-from callgate.backends.http.statuses import status_error
+from callgate.backends.http.messages import Request, Response
+from callgate.backends.http.results import outcome_of, unreadable
 from callgate.config.template import Template
 from callgate.model import Kind, Outcome
 
@@ -21,17 +20,6 @@ _CONNECT_S = 10
 _REFUSAL_BYTES = 16_384
 _HEADER_BYTES = 65_536  # cookies and security policies outgrow the usual 8 KiB
 _DOWN_S = 60
-
-
-@dataclass(slots=True)
-class Request:
-    """What a call's arguments became. `path` and `query` are already escaped."""
-
-    method: str
-    path: str
-    query: Sequence[tuple[str, str]] = ()
-    headers: Mapping[str, str] = field(default_factory=dict)
-    body: bytes | None = None
 
 
 class Sender:
@@ -61,7 +49,7 @@ class Sender:
         query = [f"{name}={value}" for name, value in request.query if not self._is_configured(name)]
         query += (f"{escape(name)}={escape(template.fill(context))}" for name, template in self._query.items())
         url = self._base + (request.path or self._bare_path) + ("?" + "&".join(query) if query else "")
-        return partial(self._send, request.method, URL(url, encoded=True), headers, request.body)
+        return partial(self._send, request, URL(url, encoded=True), headers)
 
     async def close(self) -> None:
         if "_session" in vars(self):
@@ -83,32 +71,35 @@ class Sender:
         session._retry_connection = False  # else it resends a GET, PUT or DELETE whose connection dies
         return session
 
-    async def _send(
-        self, method: str, url: URL, headers: dict[str, str], body: bytes | None, attempt: Attempt
-    ) -> Outcome:
+    async def _send(self, request: Request, url: URL, headers: dict[str, str], attempt: Attempt) -> Outcome:
+        method, body = request.method, request.body
         headers = {**headers, **attempt.trace}
         if attempt.idempotency_key:
             headers["Idempotency-Key"] = attempt.idempotency_key
         unwanted = ("Content-Type",) if body is None else None  # else a POST claims a body of bytes
+        attempt.mark_sent()
         try:
             async with self._session.request(
                 method, url, headers=headers, data=body, skip_auto_headers=unwanted, allow_redirects=False
             ) as answer:
                 self._unreachable_at = None
+                fields = {name.lower(): value for name, value in answer.headers.items()}
                 if not 200 <= answer.status < 300:
-                    return await _refusal(answer, attempt)
+                    return outcome_of(request, Response(answer.status, fields, await _read_words(answer)), attempt)
                 data = await read_body(answer, self._max_bytes)
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             self._unreachable_at = time.monotonic()
             return failure(Kind.TRANSIENT, "The backend could not be reached.", may_have_run=False, cause=_name(error))
         except (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError) as error:
             if isinstance(error.__cause__, aiohttp.http_exceptions.ContentEncodingError):
-                return _unreadable(error)
+                return unreadable(error)
             message = "The connection to the backend was lost after the call was sent."
             return failure(Kind.TRANSIENT, message, may_have_run=True, cause=_name(error))
         except aiohttp.ClientError as error:
-            return _unreadable(error)
-        return too_large(self._max_bytes) if len(data) > self._max_bytes else _result(answer, data)
+            return unreadable(error)
+        if len(data) > self._max_bytes:
+            return too_large(self._max_bytes)
+        return outcome_of(request, Response(answer.status, fields, data), attempt)
 
 
 async def read_body(answer: aiohttp.ClientResponse, limit: int) -> bytes:
@@ -120,28 +111,11 @@ async def read_body(answer: aiohttp.ClientResponse, limit: int) -> bytes:
     return b"".join(chunks)
 
 
-async def _refusal(answer: aiohttp.ClientResponse, attempt: Attempt) -> Outcome:
+async def _read_words(answer: aiohttp.ClientResponse) -> bytes:
     try:
-        words = (await read_body(answer, _REFUSAL_BYTES))[:_REFUSAL_BYTES].decode(answer.charset or "utf-8", "replace")
-    except (aiohttp.ClientError, LookupError, ValueError):
-        words = ""  # the status has already said what happened
-    return Outcome(error=status_error(answer.status, attempt, words, answer.headers.get("Retry-After")))
-
-
-def _result(answer: aiohttp.ClientResponse, data: bytes) -> Outcome:
-    if not data:
-        return Outcome()
-    try:
-        if not answer.content_type.endswith(("/json", "+json")):
-            return Outcome(jsonio.dumps(data.decode(answer.charset or "utf-8-sig")))
-        return Outcome(jsonio.compact(data.decode(answer.charset).encode() if answer.charset else data))
-    except (ValueError, LookupError) as error:
-        return _unreadable(error)
-
-
-def _unreadable(error: Exception) -> Outcome:
-    message = "The backend's answer is unreadable: it is not the JSON or text that it claims to be."
-    return failure(Kind.INTERNAL, message, may_have_run=True, cause=_name(error))
+        return (await read_body(answer, _REFUSAL_BYTES))[:_REFUSAL_BYTES]
+    except aiohttp.ClientError:
+        return b""  # the status has already said what happened
 
 
 def _name(error: Exception) -> str:

@@ -95,4 +95,5 @@ class McpBackend(Backend):
             return outcomes.unreachable()
         key = {KEY_META: attempt.idempotency_key} if attempt.idempotency_key else {}
         exchange = Exchange(is_call=True, headers={**headers, **attempt.trace}, meta={**attempt.trace, **key})
+        attempt.mark_sent()
         return await link.call(tool, arguments, exchange, attempt)

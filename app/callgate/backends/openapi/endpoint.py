@@ -10,7 +10,7 @@ from urllib.parse import parse_qsl, quote
 
 from callgate import jsonio
 from callgate.backends.http.encoding import escape, header_value, path_value
-from callgate.backends.http.sender import Request
+from callgate.backends.http.messages import Request
 from callgate.backends.imports import Unusable
 from callgate.backends.openapi.bodies import Body
 from callgate.backends.openapi.document import Document
