@@ -16,6 +16,18 @@ def http_url(url: str) -> str:
     return url
 
 
+def proxy_url(url: str | None) -> str | None:
+    if not url:
+        return None
+    parts = _split(url, ("http",))
+    if not parts or parts.path.strip("/") or parts.query or parts.fragment:
+        raise ValueError(
+            f"is not the URL of an HTTP proxy. Write it as http://host:3128 or http://user:password@host:3128, "
+            f"also for an https:// backend. {_PASSWORDS}"
+        )
+    return url
+
+
 def redis_url(url: str | None) -> str | None:
     if url and not (url.startswith("unix://") or _split(url, ("redis", "rediss"))):
         raise ValueError(f"is not a Redis URL. Write it as redis://host:6379/0, or rediss:// for TLS. {_PASSWORDS}")

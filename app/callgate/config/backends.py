@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from callgate.config.addresses import http_url
-from callgate.config.policy import Count, LimitedPolicy, Names, Text
+from callgate.config.addresses import http_url, proxy_url
+from callgate.config.policy import Count, LimitedPolicy, Names, Section, Text
 
 TOOL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
 HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
@@ -60,10 +60,35 @@ class HttpToolConfig(ToolConfig):
     encoding: Literal["json", "form"] = "json"
 
 
-class HttpConfig(LimitedPolicy):
+File = Annotated[str | None, AfterValidator(lambda path: path or None)]
+"""A path, relative to the configuration file. An empty one, as `${CA_FILE:-}` may give, counts as absent."""
+
+
+class TlsConfig(Section):
+    """PEM files: the authorities to trust in place of the system's, and a client certificate with its key."""
+
+    ca: File = None
+    cert: File = None
+    key: File = None
+
+    @model_validator(mode="after")
+    def _key_needs_cert(self) -> Self:
+        if self.key and not self.cert:
+            raise ValueError("has a `key` but no `cert`. Add the client certificate that the key belongs to")
+        return self
+
+
+class RemoteConfig(LimitedPolicy):
+    """A backend that may be reached over HTTP."""
+
+    headers: Headers = {}
+    tls: TlsConfig | None = None
+    proxy: Annotated[str | None, AfterValidator(proxy_url), Field(repr=False)] = None
+
+
+class HttpConfig(RemoteConfig):
     type: Literal["http"]
     base_url: Url
-    headers: Headers = {}
     query: dict[str, Text] = {}
     tools: dict[ToolName, HttpToolConfig]
 
@@ -76,13 +101,12 @@ class PythonConfig(LimitedPolicy):
     tools: dict[ToolName, ToolConfig]
 
 
-class ImportedConfig(LimitedPolicy):
+class ImportedConfig(RemoteConfig):
     """A backend that lists its own tools."""
 
     include: Names = ["*"]
     exclude: Names = []
     prefix: str = ""
-    headers: Headers = {}
     tools: dict[str, ToolConfig] = {}
 
 
@@ -98,7 +122,7 @@ class McpConfig(ImportedConfig):
     def _one_transport(self) -> Self:
         if (self.command is None) == (self.url is None):
             raise ValueError("needs either `command` or `url`. Give one of them")
-        if stray := self.model_fields_set & ({"env", "cwd"} if self.url else {"headers"}):
+        if stray := self.model_fields_set & ({"env", "cwd"} if self.url else {"headers", "tls", "proxy"}):
             raise ValueError(f"`{min(stray)}` does not go with `{'url' if self.url else 'command'}`. Remove it")
         return self
 

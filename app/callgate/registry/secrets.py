@@ -1,9 +1,10 @@
 """Keeping credentials and addresses out of messages, where a backend's refusal may have echoed them."""
 
 import re
+from base64 import b64encode
 from collections.abc import Callable, Iterator
 from functools import partial
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote, unquote, unquote_to_bytes, urlsplit
 
 from callgate.config import Config
 
@@ -26,7 +27,16 @@ def _candidates(config: Config) -> Iterator[str]:
         for name, value in (getattr(backend, "headers", {}) | getattr(backend, "query", {})).items():
             if name.lower() not in _PUBLIC_HEADERS:
                 yield value.rpartition(" ")[2]  # without `Bearer`
-        for url in filter(None, (getattr(backend, key, None) for key in ("base_url", "url"))):
-            parts = urlsplit(url)
-            yield parts.password or ""
-            yield parts.netloc.rpartition("@")[2]
+        for url in filter(None, (getattr(backend, key, None) for key in ("base_url", "url", "proxy"))):
+            yield from _url_secrets(url)
+
+
+def _url_secrets(url: str) -> Iterator[str]:
+    """The host, and the password in each form that a server could echo: as written, decoded, and as Basic sends it."""
+    parts = urlsplit(url)
+    yield parts.netloc.rpartition("@")[2]
+    if parts.username is not None:
+        password = parts.password or ""
+        yield password
+        yield unquote(password)
+        yield b64encode(unquote_to_bytes(f"{parts.username}:{password}")).decode()
