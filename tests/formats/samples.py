@@ -8,7 +8,7 @@ import pytest
 
 from callgate.config.schema import Limits
 from callgate.formats import BadBody, Room, Turn
-from callgate.model import Outcome
+from callgate.model import Outcome, Result
 
 QUIRKS = Path(__file__).parent / "quirks"
 RECORDINGS = Path(__file__).parents[3] / "shared" / "data" / "recordings"
@@ -61,7 +61,7 @@ class Reading:
     def summary(self, *outcomes):
         """Without `outcomes`, each call that ran is answered with its index."""
         outcomes = outcomes or [Outcome(b"%d" % call.index, call.refusal) for call in self.calls]
-        return self.turn.summary(dict(enumerate(outcomes)))
+        return self.turn.summary(map(Result, self.calls, outcomes))
 
 
 def read(

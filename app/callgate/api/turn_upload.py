@@ -125,7 +125,7 @@ class TurnUpload:
             batch.close(self._summarise)
 
     def _summarise(self, results: list[Result]) -> dict[str, Any]:
-        summary = self._turn.summary({result.call.index: result.outcome for result in results})
+        summary = self._turn.summary(results)
         doubted = (it.call for it in results if it.outcome.error and it.outcome.error.may_have_run)
         writes = [call.id for call in doubted if not (tool := self._tools.get(call.name)) or tool.is_write]
         return summary | {"uncertain": writes}

@@ -1,7 +1,7 @@
 """One model turn, from the bytes of its body to its calls, and from their outcomes to the next request's messages."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
 
 from callgate.formats.answers import Answer, Room, shorten
@@ -9,7 +9,7 @@ from callgate.formats.catalogue import FORMATS, Format
 from callgate.formats.framing import JsonLines, framing_for
 from callgate.formats.reader import Draft
 from callgate.formats.values import BadBody, Json, NotJson, TooLarge, WrongShape, portable
-from callgate.model import Call, Error, Kind, Outcome
+from callgate.model import Call, Error, Kind, Result
 
 _STAND_IN = "Error: this call was left to the caller, who has not answered it."
 _CHANGED = "Note: this call had started, as shown, when more of it arrived. The rest was not used.\n"
@@ -80,11 +80,11 @@ class Turn:
             refusal = Error(Kind.CANCELLED, f"The model's turn {cause}, so this call was not run.")
         return [reader.take(draft, refusal) for draft in reader.placed if not draft.call]
 
-    def summary(self, outcomes: Mapping[int, Outcome]) -> Json:
-        """The fields that a turn adds to `done`. `outcomes` is by index; a call without one is pending."""
+    def summary(self, results: Iterable[Result]) -> Json:
+        """The fields that a turn adds to `done`. A call without a result is pending."""
         reader, error = self._reader, self.error
         calls = [draft.taken for draft in reader.placed]
-        answers = {index: Answer.of(outcome, reader.image_types) for index, outcome in outcomes.items()}
+        answers = {it.call.index: Answer.of(it.outcome, reader.image_types) for it in results}
         for call in (draft.taken for draft in self._changed):
             answers[call.index].reword(_CHANGED + answers[call.index].text)
             error = error or {"kind": "call_changed", "message": f"Call `{call.id}` changed after it had started."}
