@@ -4,11 +4,16 @@ import asyncio
 import datetime
 import threading
 from typing import Annotated
+from unittest.mock import Mock
 
 import pytest
 from pydantic import AfterValidator
 
 from callgate import ToolError, TransientError
+from callgate.backends.base import Attempt, Withdrawn
+from callgate.config import load_config
+from callgate.registry import Registry
+from tests.support.system import eventually
 
 runs = []
 let_go = threading.Event()
@@ -57,6 +62,7 @@ async def lines():
 def block():
     runs.append("block")
     let_go.wait()
+    return "done"
 
 
 async def ignore_cancellation():
@@ -127,7 +133,8 @@ async def test_an_attempt_that_cannot_be_stopped_times_out_and_keeps_its_place(s
 async def test_a_call_that_times_out_waiting_for_a_thread_never_runs(start_tools):
     gateway = await start_tools("block", threads=2, timeout_ms=200)
     results = await gateway.results(*(call("block", name) for name in "abc"))
-    assert {result["error"]["kind"] for result in results.values()} == {"timeout"}
+    assert [results[name]["error"]["kind"] for name in "ab"] == ["timeout"] * 2
+    assert results["c"]["status"] == "error"
     assert runs == ["block"] * 2
 
 
@@ -144,3 +151,51 @@ async def test_a_generator_gives_a_list_and_runs_as_any_function_does(start_tool
     assert (await gateway.one(call("pages")))["result"] == ["callgate-own"]
     assert (await gateway.one(call("pages", refuse=True)))["error"]["message"] == "No more."
     assert (await gateway.one(call("lines")))["result"] == ["one"]
+
+
+@pytest.fixture
+def begin(start_tools):
+    """`begin(name, mark_sent)` starts one attempt on a backend with one thread, and gives it with its task."""
+    section = {
+        "type": "python",
+        "module": __name__,
+        "threads": 1,
+        "tools": {"block": None, "ignore_cancellation": None},
+    }
+    backend = Registry(load_config({"backends": {"own": section}})).backends["own"]
+    operations = {operation.name: operation for operation in backend.catalog().operations}
+
+    def begin(name, mark_sent):
+        attempt = Attempt(1, None, None, {}, "", mark_sent)
+        return attempt, asyncio.ensure_future(operations[name].prepare({}, {})(attempt))
+
+    return begin
+
+
+@pytest.mark.parametrize("name", ["block", "ignore_cancellation"])
+async def test_a_withdrawn_attempt_does_not_enter_its_function(begin, name):
+    _, task = begin(name, Mock(side_effect=Withdrawn))
+    assert not (await task).error.may_have_run
+    assert runs == []
+
+
+async def test_an_attempt_is_sent_only_once_it_has_a_thread(begin):
+    (first, running), (second, waiting) = begin("block", Mock()), begin("block", Mock())
+    await eventually(lambda: runs)
+    assert (first.is_queued, first.mark_sent.called) == (False, True)
+    assert (second.is_queued, second.mark_sent.called) == (True, False)
+    waiting.cancel()
+    let_go.set()
+    await asyncio.wait([running, waiting])
+    assert (runs, second.mark_sent.called) == (["block"], False)
+
+
+async def test_a_thread_keeps_its_attempt_open_and_gives_the_real_outcome(begin):
+    attempt, task = begin("block", Mock())
+    await eventually(lambda: runs)
+    task = attempt.lingering or task
+    for _ in range(3):
+        assert task.cancel()
+        await asyncio.sleep(0)
+    let_go.set()
+    assert (await task).result == b'"done"'

@@ -17,7 +17,17 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from callgate import jsonio
-from callgate.backends.base import Attempt, Backend, Catalog, Operation, Send, at_arms_length, failure, too_large
+from callgate.backends.base import (
+    Attempt,
+    Backend,
+    Catalog,
+    Operation,
+    Send,
+    Withdrawn,
+    at_arms_length,
+    failure,
+    too_large,
+)
 from callgate.config import Config
 from callgate.config.backends import PythonConfig, ToolConfig
 from callgate.errors import ToolError, TransientError
@@ -61,22 +71,17 @@ class PythonBackend(Backend):
     async def _send(
         self, function: Callable[..., Any], signature: "_Signature", arguments: dict[str, Any], attempt: Attempt
     ) -> Outcome:
-        attempt.mark_sent()
         call = functools.partial(function, **signature.convert(arguments))  # a fresh copy: tools may change theirs
         try:
-            value = call() if inspect.iscoroutinefunction(function) else await self._in_thread(call)
-            if inspect.isawaitable(value):
-                value = await value
-            if inspect.isgenerator(value):  # its body runs only now, and may block
-                value = await self._in_thread(functools.partial(list, value))
-            elif inspect.isasyncgen(value):
-                value = [item async for item in value]
+            value = await self._run(call, attempt)
+        except Withdrawn:
+            return failure(Kind.CANCELLED, "The call was withdrawn before it began.", may_have_run=False)
         except (ToolError, TransientError) as error:
             kind = Kind.TOOL_ERROR if isinstance(error, ToolError) else Kind.TRANSIENT
             return failure(kind, str(error) or "The tool gave no reason.", may_have_run=error.may_have_run)
-        except asyncio.CancelledError:
-            raise
         except BaseException as error:
+            if isinstance(error, asyncio.CancelledError) and _is_cancelled():
+                raise
             message = f"The tool crashed with {type(error).__name__}."
             return failure(Kind.INTERNAL, message, may_have_run=True, cause=_origin(error))
         try:
@@ -86,8 +91,28 @@ class PythonBackend(Backend):
         limit = self.config.limits.max_result_bytes
         return too_large(limit) if len(result) > limit else Outcome(result)
 
-    async def _in_thread(self, call: Callable[[], Any]) -> Any:
-        """A thread cannot be stopped, so this outlasts cancellation. It is a daemon, so it cannot hold up an exit."""
+    async def _run(self, call: Callable[[], Any], attempt: Attempt) -> Any:
+        """The function's value. A generator is read to its end, and gives a list."""
+        if inspect.iscoroutinefunction(call) or inspect.isasyncgenfunction(call):
+            attempt.mark_sent()
+            value = call()
+        else:
+            value = await self._in_thread(call, attempt)
+        if inspect.iscoroutine(value) and _is_cancelled():  # a plain wrapper made it while the gateway hung up
+            value.close()
+            raise asyncio.CancelledError
+        if inspect.isawaitable(value):
+            value = await value
+        if inspect.isasyncgen(value):
+            return [item async for item in value]
+        return await self._in_thread(lambda: value, attempt) if inspect.isgenerator(value) else value
+
+    async def _in_thread(self, call: Callable[[], Any], attempt: Attempt) -> Any:
+        """Wait for a free thread, and run `call` in it. The thread is a daemon, so it cannot hold up an exit.
+
+        Only the wait can be cancelled. A thread cannot be stopped, so once it runs, cancellation is ignored: the task
+        stays open, which keeps the attempt's limits held, and it ends with what the function really did.
+        """
         loop = asyncio.get_running_loop()
         ended: asyncio.Future[tuple[Any, BaseException | None]] = loop.create_future()
 
@@ -95,21 +120,31 @@ class PythonBackend(Backend):
             value, raised = None, None
             try:
                 value = call()
+                if inspect.isgenerator(value):  # its body runs only now, and may block
+                    value = list(value)
             except BaseException as error:
                 raised = error
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(ended.set_result, (value, raised))
 
+        attempt.is_queued = True
         async with self._threads:
+            attempt.is_queued = False
+            attempt.mark_sent()
             threading.Thread(target=work, name=f"callgate-{self.name}", daemon=True).start()
-            try:
-                value, raised = await asyncio.shield(ended)
-            except asyncio.CancelledError:
-                await asyncio.shield(ended)
-                raise
+            while not ended.done():
+                with contextlib.suppress(asyncio.CancelledError):
+                    await asyncio.shield(ended)
+        value, raised = ended.result()
         if raised:
             raise raised
         return value
+
+
+def _is_cancelled() -> bool:
+    """Whether the gateway has hung up on this attempt. A tool can also raise `CancelledError` by itself."""
+    task = asyncio.current_task()
+    return task is not None and task.cancelling() > 0
 
 
 class _Signature:

@@ -1,3 +1,4 @@
+import asyncio
 import json
 
 import pytest
@@ -19,6 +20,11 @@ class Imported:
         """One attempt's outcome."""
         tool = self.registry.tools[name]
         return await tool.prepare(arguments, context or {})(Attempt(1, tool.policy, key, trace or {}))
+
+    def begin(self, mark_sent, name="do", /, **arguments):
+        """One attempt as a task, which tells `mark_sent` before it writes."""
+        tool = self.registry.tools[name]
+        return asyncio.ensure_future(tool.prepare(arguments, {})(Attempt(1, tool.policy, None, {}, "", mark_sent)))
 
     async def result(self, name="do", /, **arguments):
         outcome = await self.call(name, **arguments)

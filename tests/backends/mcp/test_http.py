@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import json
 import socket
+from unittest.mock import Mock
 
+import anyio
 import pytest
 import uvicorn
 from mcp import types
@@ -14,6 +16,8 @@ from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler, Too
 from starlette.requests import Request
 from starlette.responses import JSONResponse, RedirectResponse, Response, StreamingResponse
 
+from callgate.backends.base import Withdrawn
+from callgate.backends.mcp.exchange import CURRENT
 from callgate.model import Kind, Refused
 from tests.support.system import eventually, free_port
 
@@ -225,3 +229,31 @@ async def test_a_modern_server_tells_of_changes(connect, remote):
         await remote.changes.publish(ToolsListChanged())
         await eventually(lambda: list(it.registry.tools) == remote.names)
     assert it.backend.problem is None
+
+
+async def test_a_withdrawn_call_is_not_sent(connect, remote):
+    it = await connect(url=remote.url)
+    assert not (await it.begin(Mock(side_effect=Withdrawn))).error.may_have_run
+    assert (await it.begin(mark_sent := Mock())).error is None
+    assert (len(remote.calls), mark_sent.call_count) == (1, 1)
+
+
+async def test_a_call_is_not_sent_while_it_connects_nor_after_it_was_cancelled(connect, remote, monkeypatch):
+    it = await connect(url=remote.url)
+    connecting, may_connect, connect_tcp = [], asyncio.Event(), anyio.connect_tcp
+
+    async def connect_slowly(**address):
+        connecting.append(CURRENT.get().is_call)
+        await may_connect.wait()
+        return await connect_tcp(**address)
+
+    monkeypatch.setattr(anyio, "connect_tcp", connect_slowly)
+    remote.drop_connections()
+    await eventually(lambda: not remote._server.server_state.connections)
+    call = it.begin(mark_sent := Mock())
+    await eventually(lambda: True in connecting)
+    call.cancel()
+    await asyncio.wait([call])
+    may_connect.set()
+    assert await it.result(bytes=1) == "x"
+    assert (len(remote.calls), mark_sent.call_count) == (1, 0)

@@ -4,9 +4,11 @@ import asyncio
 import json
 import os
 import sys
+from unittest.mock import Mock
 
 import pytest
 
+from callgate.backends.base import Withdrawn
 from callgate.backends.mcp import supervisor
 from callgate.model import Kind
 from tests.backends.mcp.processes import is_running
@@ -171,3 +173,10 @@ async def test_restarts_leak_no_file_descriptors(scripted):
         await it.call(exit=0)
         await it.result()
     assert len(os.listdir("/proc/self/fd")) <= before
+
+
+async def test_a_withdrawn_call_is_not_written(scripted, seen):
+    it = await scripted()
+    assert not (await it.begin(Mock(side_effect=Withdrawn))).error.may_have_run
+    await it.begin(mark_sent := Mock())
+    assert (len(seen("tools/call")), mark_sent.call_count) == (1, 1)

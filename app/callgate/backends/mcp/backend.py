@@ -9,7 +9,7 @@ from typing import Any
 from mcp import types
 from mcp.client._transport import Transport
 
-from callgate.backends.base import Attempt, Backend, Catalog, Operation, Send, at_arms_length
+from callgate.backends.base import Attempt, Backend, Catalog, Operation, Send, Withdrawn, at_arms_length
 from callgate.backends.http.encoding import header_value
 from callgate.backends.imports import Importer, Offer
 from callgate.backends.mcp import KEY_META, http, outcomes, stdio
@@ -90,10 +90,21 @@ class McpBackend(Backend):
         return partial(at_arms_length, partial(self._send, tool, arguments, headers))
 
     async def _send(self, tool: str, arguments: dict[str, Any], headers: dict[str, str], attempt: Attempt) -> Outcome:
-        patience_s = min(_RECONNECT_S, attempt.policy.timeout_ms / 2000)  # a timeout would say that it may have run
+        patience_s = min(_RECONNECT_S, attempt.policy.timeout_ms / 2000)
         if not (link := await self._supervisor.link(patience_s)):
             return outcomes.unreachable()
         key = {KEY_META: attempt.idempotency_key} if attempt.idempotency_key else {}
-        exchange = Exchange(is_call=True, headers={**headers, **attempt.trace}, meta={**attempt.trace, **key})
-        attempt.mark_sent()
+        exchange = Exchange(
+            is_call=True,
+            headers={**headers, **attempt.trace},
+            meta={**attempt.trace, **key},
+            before_send=partial(_mark_sent, attempt, asyncio.current_task()),
+        )
         return await link.call(tool, arguments, exchange, attempt)
+
+
+def _mark_sent(attempt: Attempt, sender: asyncio.Task[Any] | None) -> None:
+    """The SDK posts a call from a task of its own, which goes on connecting after the sender's task is cancelled."""
+    if sender and (sender.cancelling() or sender.done()):
+        raise Withdrawn
+    attempt.mark_sent()

@@ -4,7 +4,7 @@ The SDK runs each request in its sender's context, so a context variable reaches
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -22,6 +22,8 @@ class Exchange:
     is_call: bool = False
     headers: Mapping[str, str] = field(default_factory=dict)
     meta: Mapping[str, str] = field(default_factory=dict)
+    before_send: Callable[[], None] = lambda: None
+    """Called just before the first byte is written. If it raises `Withdrawn`, nothing is."""
 
     sent: bool = False
     """False promises that the server has seen nothing of it."""
@@ -33,6 +35,12 @@ class Exchange:
 
     _deadline: float | None = None
     _timers: set[asyncio.Timeout] = field(default_factory=set)
+
+    def mark_sent(self) -> None:
+        """For a transport to call just before it writes. Raises `Withdrawn` if it must not."""
+        if not self.sent:
+            self.before_send()
+            self.sent = True
 
     @contextmanager
     def current(self) -> Iterator[Self]:

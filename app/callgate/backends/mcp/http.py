@@ -3,11 +3,13 @@
 import asyncio
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
+from typing import Any
 
 import httpx2
 from mcp.client._transport import TransportStreams
 from mcp.client.streamable_http import MCP_SESSION_ID, streamable_http_client
 
+from callgate.backends.base import Withdrawn
 from callgate.backends.mcp.exchange import CURRENT, Exchange
 from callgate.backends.mcp.link import Link
 
@@ -46,7 +48,7 @@ class _Wire(httpx2.AsyncHTTPTransport):
             request.url = self._endpoint
         request.headers = _with(request.headers, {**self._headers, **exchange.headers})
         is_first = request.method == "POST" and not (exchange.is_call and exchange.sent)
-        response = await self._send(request, exchange, is_first=is_first)
+        response = await self._send(request, exchange)
         if is_first:
             exchange.status, exchange.retry_after = response.status_code, response.headers.get("Retry-After")
             exchange.in_session = MCP_SESSION_ID in request.headers
@@ -62,14 +64,18 @@ class _Wire(httpx2.AsyncHTTPTransport):
         response.stream = _Body(response.stream, exchange, None if is_stream else self._max_bytes)
         return response
 
-    async def _send(self, request: httpx2.Request, exchange: Exchange, *, is_first: bool) -> httpx2.Response:
-        exchange.sent = True
+    async def _send(self, request: httpx2.Request, exchange: Exchange) -> httpx2.Response:
+        async def on_step(step: str, details: Mapping[str, Any]) -> None:
+            # The connection is made by now. A CONNECT request goes to a proxy, and holds nothing of the call.
+            if step.endswith("send_request_headers.started") and details["request"].method != b"CONNECT":
+                exchange.mark_sent()
+
+        request.extensions = {**request.extensions, "trace": on_step}
         try:
             async with exchange.wanted(), asyncio.timeout(_GOODBYE_S if request.method == "DELETE" else None):
                 return await super().handle_async_request(request)
-        except (httpx2.ConnectError, httpx2.ConnectTimeout):
-            exchange.sent = not is_first
-            raise
+        except Withdrawn:  # the SDK ends the whole connection for any error but its HTTP client's
+            raise httpx2.ConnectError("withdrawn") from None
         except TimeoutError:
             raise httpx2.ReadTimeout("abandoned") from None
 

@@ -12,7 +12,7 @@ from mcp.client.session import ClientSession
 from mcp.client.subscriptions import SubscriptionLost
 from pydantic import RootModel
 
-from callgate.backends.base import Attempt, too_large
+from callgate.backends.base import Attempt, Withdrawn, too_large
 from callgate.backends.imports import pauses
 from callgate.backends.mcp import outcomes
 from callgate.backends.mcp.exchange import CURRENT, Exchange
@@ -86,7 +86,7 @@ class Link:
         try:
             with exchange.current():  # `Client.call_tool` would send some calls again by itself
                 result = await self._session.send_request(request, _AsSent)
-        except (MCPError, ValueError) as error:
+        except (MCPError, ValueError, Withdrawn) as error:
             return self._failure(error, exchange, attempt)
         except asyncio.CancelledError:
             self.stale.set()  # it may have timed out on a server that hangs for good

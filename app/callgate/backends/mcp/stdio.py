@@ -146,8 +146,9 @@ class _Outbox:
         async with self._turn:
             with contextlib.suppress(ConnectionError):
                 await self._writer.drain()
+            if not self._writer.is_closing():
+                exchange.mark_sent()
             self._write(line)
-            exchange.sent = True
 
     def _write(self, line: bytes) -> None:
         if self._writer.is_closing():
