@@ -24,7 +24,7 @@ ROWS = {  # the backend's step: kind, may have run, attempts, what it counts as 
     "connection-lost": ("drop", "transient", True, IF_REPEATABLE, FAILURE),
     "500": (500, "internal", True, NEVER, FAILURE),
     "redirect": ({"status": 307, "headers": {"Location": "/elsewhere"}}, "internal", True, NEVER, FAILURE),
-    "unreadable": ({"body": "{not json"}, "internal", True, NEVER, FAILURE),
+    "unreadable": ({"body": "not gzip", "headers": {"Content-Encoding": "gzip"}}, "internal", True, NEVER, FAILURE),
     "oversized": ({"body": '"' + "x" * 2000 + '"'}, "internal", True, NEVER, FAILURE),
     "4xx-in-not_run_statuses": (422, "tool_error", False, NEVER, SUCCESS),
     "other-4xx": (409, "tool_error", True, NEVER, SUCCESS),

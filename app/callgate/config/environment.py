@@ -20,7 +20,7 @@ _MAX_VALUES = 1_000_000
 _TEXT_KEYS = {"api_key", "bind", "command", "env", "headers", "password", "query"}
 
 _URL = "http://unset.invalid"
-_STARTS = {"base_url": _URL, "url": _URL, "spec": _URL, "redis_url": "redis://unset.invalid"}
+_STARTS = {"base_url": _URL, "url": _URL, "spec": _URL, "proxy": _URL, "redis_url": "redis://unset.invalid"}
 _WHOLES = {"rate_limit": "100/s", "max_concurrency": "100", "lease_ms": "10000", "log_level": "info"}
 _WHOLES |= {"log_format": "json", "method": "POST", "encoding": "json"}
 

@@ -2,6 +2,7 @@
 
 It speaks 2025-11-25, and appends each message that it reads to `seen.jsonl` in its folder. It lists the tools in
 `tools.json` there, two to a page, or else the one tool `do`. Flags: `strict` exits at an unknown method.
+If there is a `pages.json`, it maps each cursor, and `first` for none, to the answer to give.
 """
 
 import json
@@ -26,6 +27,8 @@ def call(request, arguments):
     match arguments:
         case {"reply": reply}:
             return write(id=request, **reply)
+        case {"raw": result}:
+            return write(id=request, result=json.loads(result))
         case {"exit": status}:
             sys.exit(status)
         case {"ignore": _}:
@@ -54,6 +57,8 @@ def serve():
             case {"id": request, "method": "initialize"}:
                 about = {"capabilities": {"tools": {"listChanged": True}}, "serverInfo": {"name": "a", "version": "1"}}
                 write(id=request, result={"protocolVersion": "2025-11-25", **about})
+            case {"id": request, "method": "tools/list", **rest} if (pages := Path("pages.json")).exists():
+                write(id=request, **json.loads(pages.read_text())[rest.get("params", {}).get("cursor", "first")])
             case {"id": request, "method": "tools/list", **rest}:
                 write(id=request, result=page(int(rest.get("params", {}).get("cursor", 0))))
             case {"id": request, "method": "tools/call", "params": params}:

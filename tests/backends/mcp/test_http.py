@@ -257,3 +257,17 @@ async def test_a_call_is_not_sent_while_it_connects_nor_after_it_was_cancelled(c
     may_connect.set()
     assert await it.result(bytes=1) == "x"
     assert (len(remote.calls), mark_sent.call_count) == (1, 0)
+
+
+@pytest.mark.parametrize(("media_type", "frame"), [("application/json", b"%s"), (STREAM, b"data: %s\r\n\r\n")])
+async def test_flawed_text_is_repaired_wherever_the_answer_is_split(connect, remote, media_type, frame):
+    async def answer(scope, receive, send):
+        request = json.loads((await receive())["body"])["id"]
+        result = {"resultType": "complete", "content": [{"type": "text", "text": "😀 \ud83d HERE"}]}
+        body = frame % json.dumps({"jsonrpc": "2.0", "id": request, "result": result}).encode()
+        body = body.replace(b"HERE", "東".encode() + b"\xff")
+        await StreamingResponse((bytes([byte]) for byte in body), media_type=media_type)(scope, receive, send)
+
+    it = await connect(url=remote.url)
+    remote.instead = answer
+    assert await it.result() == "😀 \ufffd 東\ufffd"

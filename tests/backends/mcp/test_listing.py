@@ -76,3 +76,32 @@ async def test_hints_count_only_when_trusted_and_settings_win(scripted, offer, s
 async def test_an_override_of_no_tool_stops_start_up(scripted):
     with pytest.raises(ConfigError, match=r"backends\.it\.tools\.doo: .*Did you mean `do`"):
         await scripted(tools={"doo": {}})
+
+
+def page(*names, **more):
+    return {"result": {"tools": [{"name": name, "inputSchema": {"type": "object"}} for name in names], **more}}
+
+
+@pytest.mark.parametrize(
+    ("answer", "names"),
+    [
+        (page("b"), ["a", "b"]),
+        (page("b", nextCursor=""), ["a", "b"]),
+        (page(nextCursor="more"), ["a", "c"]),
+        (page("a", nextCursor=""), ["a"]),
+        (page(nextCursor=""), ["a"]),
+        ({"error": {"code": -32602, "message": "Invalid cursor"}}, ["a"]),
+    ],
+)
+async def test_an_empty_cursor_is_followed_as_far_as_it_gives_more(scripted, tmp_path, answer, names):
+    (tmp_path / "pages.json").write_text(json.dumps({"first": page("a", nextCursor=""), "": answer, "more": page("c")}))
+    registry = (await scripted()).registry
+    assert (list(registry.tools), registry.skipped["it"]) == (names, {})
+
+
+async def test_an_incomplete_schema_does_not_lose_its_tool(scripted, offer):
+    bounded = {"properties": {"n": {"type": "number", "minimum": 0, "exclusiveMinimum": True}}}
+    schemas = {"empty": {}, "null": None, "nulls": {"type": "object", "required": None}, "bounded": bounded}
+    offer(**{name: {"inputSchema": schema, "outputSchema": {}} for name, schema in schemas.items()})
+    listed = {it.name: it.input_schema for it in (await scripted()).backend.catalog().operations}
+    assert listed == dict.fromkeys(schemas, {"type": "object"}) | {"bounded": {"type": "object"} | bounded}  # noqa: RUF024

@@ -180,3 +180,9 @@ async def test_a_withdrawn_call_is_not_written(scripted, seen):
     assert not (await it.begin(Mock(side_effect=Withdrawn))).error.may_have_run
     await it.begin(mark_sent := Mock())
     assert (len(seen("tools/call")), mark_sent.call_count) == (1, 1)
+
+
+async def test_half_an_emoji_and_nan_do_not_fail_a_call(scripted):
+    result = r'{"content": [{"type": "text", "text": "a \ud83d"}], "structuredContent": {"n": NaN}}'
+    outcome = await (await scripted()).call(raw=result)
+    assert (json.loads(outcome.result), json.loads(outcome.content)[0]["text"]) == ({"n": None}, "a \ufffd")

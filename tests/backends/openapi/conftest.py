@@ -59,6 +59,8 @@ class Api:
     async def _handle(self, request):
         self.requests.append(Seen(request.method, request.raw_path, dict(request.headers), await request.read()))
         page = self.pages.get(request.path, {})
+        if isinstance(page, web.Response):
+            return page
         return web.Response(status=page) if isinstance(page, int) else web.json_response(page)
 
 

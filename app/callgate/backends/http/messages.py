@@ -1,6 +1,6 @@
 """A request and its response, apart from how they travel."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 
 
@@ -13,6 +13,8 @@ class Request:
     query: Sequence[tuple[str, str]] = ()
     headers: Mapping[str, str] = field(default_factory=dict)
     body: bytes | None = None
+    answering_redirects: Container[int] = ()
+    """The 3xx statuses that are this request's answer, and so a success. No redirect is ever followed."""
 
 
 @dataclass(slots=True)

@@ -12,6 +12,7 @@ from mcp.client.streamable_http import MCP_SESSION_ID, streamable_http_client
 from callgate.backends.base import Withdrawn
 from callgate.backends.mcp.exchange import CURRENT, Exchange
 from callgate.backends.mcp.link import Link
+from callgate.backends.values import repair_text
 
 _CONNECT_S = 10
 _GOODBYE_S = 1
@@ -61,7 +62,7 @@ class _Wire(httpx2.AsyncHTTPTransport):
         response.headers.pop("Set-Cookie", None)
         is_stream = response.is_success and response.headers.get("Content-Type", "").startswith("text/event-stream")
         assert isinstance(response.stream, httpx2.AsyncByteStream)
-        response.stream = _Body(response.stream, exchange, None if is_stream else self._max_bytes)
+        response.stream = _Body(response.stream, exchange, self._max_bytes, is_stream=is_stream)
         return response
 
     async def _send(self, request: httpx2.Request, exchange: Exchange) -> httpx2.Response:
@@ -81,26 +82,34 @@ class _Wire(httpx2.AsyncHTTPTransport):
 
 
 class _Body(httpx2.AsyncByteStream):
-    """Ends once its request is abandoned, or past `limit`. The SDK bounds the events of a stream itself."""
+    """A body as the SDK gets it: bounded, with its text repaired, and ended once its request is abandoned."""
 
-    def __init__(self, stream: httpx2.AsyncByteStream, exchange: Exchange, limit: int | None) -> None:
+    def __init__(self, stream: httpx2.AsyncByteStream, exchange: Exchange, max_bytes: int, *, is_stream: bool) -> None:
+        """In an event stream `max_bytes` bounds only a line. The SDK bounds each event itself."""
         self._stream = stream
         self._exchange = exchange
-        self._limit = limit
+        self._max_bytes = max_bytes
+        self._is_stream = is_stream
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        chunks, size = aiter(self._stream), 0
-        while self._limit is None or size <= self._limit:
-            try:
-                async with self._exchange.wanted():
-                    chunk = await anext(chunks, None)
-            except TimeoutError:
-                raise httpx2.ReadTimeout("abandoned") from None
-            if chunk is None:
-                return
+        """Gives whole lines, since a chunk may end inside a character or an escape and a line cannot."""
+        chunks, size, unfinished = aiter(self._stream), 0, bytearray()
+        while (chunk := await self._next(chunks)) is not None:
             size = self._exchange.received = size + len(chunk)
-            yield chunk
-        raise httpx2.DecodingError("too large")
+            if end := max(chunk.rfind(b"\n"), chunk.rfind(b"\r")) + 1:
+                yield repair_text(bytes(unfinished) + chunk[:end])
+                unfinished.clear()
+            unfinished += chunk[end:]
+            if (len(unfinished) if self._is_stream else size) > self._max_bytes:
+                raise httpx2.DecodingError("too large")
+        yield repair_text(bytes(unfinished))
+
+    async def _next(self, chunks: AsyncIterator[bytes]) -> bytes | None:
+        try:
+            async with self._exchange.wanted():
+                return await anext(chunks, None)
+        except TimeoutError:
+            raise httpx2.ReadTimeout("abandoned") from None
 
     async def aclose(self) -> None:
         await self._stream.aclose()

@@ -111,7 +111,7 @@ class Link:
         meta = CURRENT.get().meta if message.method == "tools/call" else None
         result: dict[str, Any] = await send(message.with_meta(meta) if meta else message)
         if message.method == "tools/list":
-            return self._listing.sift(result, message.context.protocol_version)
+            return self._listing.usable_part(result, message.context.protocol_version)
         return {"content": []} | result if "structuredContent" in result else result
 
     async def _on_message(self, message: types.ServerNotification | Exception) -> None:

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from mcp import types
+from mcp import MCPError, types
 from mcp.client.session import ClientSession
+from mcp.shared.exceptions import ConnectionClosedError
 from mcp.shared.inbound import find_invalid_x_mcp_header
 from mcp_types.methods import validate_server_result
 from pydantic import ValidationError
@@ -23,29 +24,55 @@ class Listing:
     _size: int = field(default=0, compare=False)
 
     async def read(self, session: ClientSession, max_bytes: int) -> None:
-        params = None
-        for _ in range(MAX_PAGES):
-            page = await session.list_tools(params=params)
+        page: types.ListToolsResult | None = await session.list_tools()
+        pages = 1
+        while page:
             self.tools += page.tools
-            if self._size > max_bytes:
-                break
-            if not page.next_cursor:
-                return
-            params = types.PaginatedRequestParams(cursor=page.next_cursor)
-        raise Down(f"The server's list of tools is over {MAX_PAGES} pages or {max_bytes} bytes.")
+            if self._size > max_bytes or (page.next_cursor and pages >= MAX_PAGES) or pages > MAX_PAGES:
+                raise Down(f"The server's list of tools is over {MAX_PAGES} pages or {max_bytes} bytes.")
+            page, pages = await self._page_at(page.next_cursor, session), pages + 1
 
-    def sift(self, page: dict[str, Any], version: str) -> dict[str, Any]:
+    async def _page_at(self, cursor: str | None, session: ClientSession) -> types.ListToolsResult | None:
+        """The next page, or None at the end of the list.
+
+        By the protocol an empty cursor is a cursor like any other, but some servers mean the end by it. Such a server
+        refuses that cursor, starts again from its first page, or gives nothing but the same cursor.
+        """
+        if cursor is None:
+            return None
+        try:
+            page = await session.list_tools(params=types.PaginatedRequestParams(cursor=cursor))
+        except MCPError as error:
+            if cursor or isinstance(error, ConnectionClosedError):
+                raise
+            return None
+        if cursor:
+            return page
+        is_repeat = {tool.name for tool in page.tools} <= {tool.name for tool in self.tools}
+        return None if is_repeat and (page.tools or not page.next_cursor) else page
+
+    def usable_part(self, page: dict[str, Any], version: str) -> dict[str, Any]:
         """The page without its unusable tools. The SDK would refuse all of it for one of them."""
         self._size += len(to_json(page))
         if not isinstance(page.get("tools"), list):
             return page
         kept = []
-        for tool in page["tools"]:
+        for tool in map(_with_complete_schemas, page["tools"]):
             if reason := _flaw(tool, page, version):
                 self.unusable[str(tool.get("name") if isinstance(tool, dict) else None)] = reason
             else:
                 kept.append(tool)
         return page | {"tools": kept}
+
+
+def _with_complete_schemas(tool: Any) -> Any:
+    """Servers write `{}`, null or nothing for the schema of a tool without arguments, where MCP asks for a type."""
+    if not isinstance(tool, dict):
+        return tool
+    schema = tool.get("inputSchema") or {}
+    if isinstance(schema, dict):
+        schema = {"type": "object"} | {keyword: value for keyword, value in schema.items() if value is not None}
+    return tool | {"inputSchema": schema, "outputSchema": tool.get("outputSchema") or None}
 
 
 def _flaw(tool: Any, page: dict[str, Any], version: str) -> str | None:

@@ -7,10 +7,10 @@ import httpx2
 from mcp import MCPError, types
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 
-from callgate import jsonio
 from callgate.backends.base import Attempt, failure, too_large
 from callgate.backends.http.statuses import status_error
 from callgate.backends.mcp.exchange import Exchange
+from callgate.backends.values import write_json
 from callgate.model import Error, Kind, Outcome
 
 _REFUSALS = (types.INVALID_PARAMS, types.METHOD_NOT_FOUND)
@@ -23,7 +23,7 @@ def of_result(result: dict[str, Any], limit: int) -> Outcome:
     blocks: Sequence[Any] = result.get("content", [])
     text, structured = _joined_text(blocks), result.get("structuredContent")
     try:
-        value, content = jsonio.dumps(text if structured is None else structured), jsonio.dumps(blocks)
+        value, content = write_json(text if structured is None else structured), write_json(blocks)
     except ValueError as error:
         return _unreadable(error)
     if max(len(value), len(content)) > limit:

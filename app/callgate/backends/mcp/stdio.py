@@ -16,6 +16,7 @@ from mcp.shared.message import SessionMessage
 from callgate.backends.mcp.exchange import CURRENT, Down
 from callgate.backends.mcp.link import Link
 from callgate.backends.mcp.process import Process
+from callgate.backends.values import repair_text
 from callgate.config.backends import McpConfig
 from callgate.config.faults import Source
 
@@ -79,7 +80,7 @@ async def _read(
     with deliver, contextlib.suppress(anyio.BrokenResourceError):
         try:
             while line := await output.readline():
-                if message := _parse(line.decode("utf-8-sig", "replace")):
+                if message := _parse(repair_text(line).decode("utf-8-sig")):
                     await deliver.send(SessionMessage(message))
         except ValueError:  # whose answer it was cannot be known, and the line may never end
             link.overflowed = True

@@ -19,6 +19,7 @@ from callgate.config.backends import HEADER_NAME
 from callgate.model import Kind, Refused
 
 _FIELD = re.compile(r"\{([^{}]*)\}")
+_REPEAT_ELSEWHERE = {301, 307, 308}
 _GATEWAY_HEADERS = {
     *("accept", "accept-encoding", "authorization", "connection", "content-length", "content-type", "expect", "host"),
     *("idempotency-key", "traceparent", "tracestate", "transfer-encoding", "upgrade"),
@@ -52,6 +53,7 @@ class Endpoint:
         self._method = method
         self._segments = [_FIELD.split(segment) for segment in path.removeprefix("/").split("/")]
         self._query = dict(parse_qsl(query, keep_blank_values=True))
+        self._redirects = _answering_redirects(method, declared.get("responses"))
         self._parameters: dict[str, _Parameter] = {}
         self.properties: dict[str, Any] = {}
         """Each argument's schema, as the document has it."""
@@ -84,7 +86,7 @@ class Endpoint:
         body = None
         if self._body and "body" in arguments:
             headers["Content-Type"], body = self._body.encode(arguments["body"])
-        return Request(self._method, self._path(arguments), query, headers, body)
+        return Request(self._method, self._path(arguments), query, headers, body, self._redirects)
 
     def _add_parameter(self, document: Document, location: str, declared: dict[str, Any]) -> None:
         name = argument = declared["name"]
@@ -130,6 +132,15 @@ class Endpoint:
                 raise Refused(Kind.SCHEMA, f"{parts[1]!r} would leave a part of the path empty, '.' or '..'.")
             path += f"/{text}"
         return path
+
+
+def _answering_redirects(method: str, responses: Any) -> set[int]:
+    """The 3xx statuses that an operation declares, except those which would say that a write is still to be done."""
+    declared = {status.upper() for status in responses} if isinstance(responses, dict) else set()
+    redirects = {status for status in range(300, 309) if str(status) in declared or "3XX" in declared}
+    if method not in ("GET", "HEAD") and any(status.startswith("2") for status in declared):
+        return redirects - _REPEAT_ELSEWHERE
+    return redirects
 
 
 def _parameters(document: Document, declared: list[Any]) -> Iterator[tuple[tuple[str, str], dict[str, Any]]]:
