@@ -9,6 +9,7 @@ from callgate.backends.base import Backend, Catalog, Operation, Send
 from callgate.backends.http.encoding import escape, pairs, path_value, query_value
 from callgate.backends.http.messages import Request
 from callgate.backends.http.sender import Sender
+from callgate.backends.http.tls import ssl_context
 from callgate.config import Config
 from callgate.config.backends import HttpConfig, HttpToolConfig
 from callgate.config.template import Template
@@ -19,7 +20,7 @@ class HttpBackend(Backend):
         super().__init__(name, config)
         section = config.backends[name]
         assert isinstance(section, HttpConfig)
-        self._sender = Sender(section.base_url, section.headers, section.query, config.limits.max_result_bytes)
+        self._sender = Sender(section.base_url, section, ssl_context(name, config), config.limits.max_result_bytes)
         self._catalog = Catalog([self._operation(name, tool) for name, tool in section.tools.items()])
 
     def catalog(self) -> Catalog:

@@ -1,122 +1,139 @@
-"""One HTTP request to a backend, sent once, and what came of it."""
+"""Encoding a call's HTTP request for the pool, and turning the pool's result into the attempt's outcome."""
 
-import time
-from collections.abc import Mapping
-from functools import cached_property, partial
-from urllib.parse import unquote
+import re
+import ssl
+from base64 import b64encode
+from collections.abc import Awaitable, Iterable, Mapping
+from functools import lru_cache, partial
+from urllib.parse import quote, unquote
 
-import aiohttp
 from yarl import URL
 
 from callgate.backends.base import Attempt, Send, failure, too_large
+from callgate.backends.http import results
+from callgate.backends.http.connection import Result
+from callgate.backends.http.connector import Connector, Unreachable
 from callgate.backends.http.encoding import escape, header_value
 from callgate.backends.http.messages import Request, Response
-from callgate.backends.http.results import outcome_of, unreadable
+from callgate.backends.http.pool import Pool
+from callgate.backends.http.reader import ConnectionLost, ResponseTooLarge
+from callgate.config.backends import HEADER_NAME, HttpConfig, OpenApiConfig
 from callgate.config.template import Template
-from callgate.model import Kind, Outcome
+from callgate.model import Kind, Outcome, Refused
 
-_IDLE_S = 4  # servers commonly close at 5 s, and a write sent as they do so is left uncertain
-_CONNECT_S = 10
-_REFUSAL_BYTES = 16_384
-_HEADER_BYTES = 65_536  # cookies and security policies outgrow the usual 8 KiB
-_DOWN_S = 60
+_DEFAULT_HEADERS = {"User-Agent": "callgate", "Accept": "*/*", "Accept-Encoding": "gzip, deflate"}
+_FRAMING_HEADERS = ("Content-Length", "Transfer-Encoding")  # a wrong one would make the body a second request
+_ATTEMPT_HEADERS = ("idempotency-key", "traceparent", "tracestate")
+_BODILESS_METHODS = ("GET", "HEAD", "OPTIONS")
+_UNSAFE_IN_TARGET = re.compile(r"[^!-~]")
+
+Headers = tuple[tuple[str, str], ...]
 
 
 class Sender:
     """Holds a backend's address, credentials and connections. What is configured wins over any argument."""
 
-    def __init__(self, base_url: str, headers: Mapping[str, str], query: Mapping[str, str], max_bytes: int) -> None:
+    def __init__(self, base_url: str, section: HttpConfig | OpenApiConfig, tls: ssl.SSLContext, max_bytes: int) -> None:
         base = URL(base_url)
-        if "authorization" in map(str.lower, headers):  # aiohttp refuses to choose between the two
-            base = base.with_user(None)
-        self._base = str(base.with_query(None).with_fragment(None)).rstrip("/")
+        connector = Connector(base, tls, URL(section.proxy) if section.proxy else None)
+        self._is_forwarded = connector.is_forwarded
+        self._proxy_headers = connector.proxy_headers if connector.is_forwarded else b""
+        origin = f"http://{base.host_port_subcomponent}" if connector.is_forwarded else ""
+        self._base_target = origin + base.raw_path.rstrip("/")
         self._bare_path = "/" if base.path.endswith("/") else ""
-        self._headers = {name.title(): Template(value) for name, value in headers.items()}
-        self._query = {name: Template(value) for name, value in {**base.query, **query}.items()}
+
+        self._default_headers = {"Host": base.host_port_subcomponent or "", **_DEFAULT_HEADERS, **_basic_auth(base)}
+        headers = {name.title(): Template(value) for name, value in section.headers.items()}
+        self._fixed_headers = {name: it.text for name, it in headers.items() if not it.context}
+        self._context_headers = {name: it for name, it in headers.items() if it.context}
+        self._query = {name: Template(value) for name, value in {**base.query, **section.query}.items()}
+        self._header_block = lru_cache(maxsize=64)(self._encode_header_block)
+
         self._max_bytes = max_bytes
-        self._unreachable_at: float | None = None
+        keep_alive = "close" not in self._fixed_headers.get("Connection", "").lower()
+        self._pool = Pool(connector, max_bytes, keep_alive=keep_alive)
 
     @property
     def problem(self) -> str | None:
-        """Nothing probes an HTTP backend, so it counts as down only for a while after a connection failed."""
-        recent = self._unreachable_at is not None and time.monotonic() - self._unreachable_at < _DOWN_S
-        return "The last attempt made no connection." if recent else None
-
-    def prepare(self, request: Request, context: Mapping[str, str]) -> Send:
-        headers = {name.title(): value for name, value in request.headers.items()}
-        for name, template in self._headers.items():
-            headers[name] = template.fill(context, write=header_value)
-        query = [f"{name}={value}" for name, value in request.query if not self._is_configured(name)]
-        query += (f"{escape(name)}={escape(template.fill(context))}" for name, template in self._query.items())
-        url = self._base + (request.path or self._bare_path) + ("?" + "&".join(query) if query else "")
-        return partial(self._send, request, URL(url, encoded=True), headers)
+        return self._pool.problem
 
     async def close(self) -> None:
-        if "_session" in vars(self):
-            await self._session.close()
+        await self._pool.close()
+
+    def prepare(self, request: Request, context: Mapping[str, str]) -> Send:
+        """Encode all of the request that is the same for every attempt. Raises `Refused` if it cannot be sent."""
+        headers = tuple(request.headers.items())
+        for name, template in self._context_headers.items():
+            headers += ((name, template.fill(context, write=header_value)),)
+        block, replaceable = self._header_block(headers)
+        head = f"{request.method} {self._target(request, context)} HTTP/1.1\r\n".encode() + block
+        if request.body is not None or request.method not in _BODILESS_METHODS:
+            head += b"Content-Length: %d\r\n" % len(request.body or b"")
+        return partial(self._send, request, head, replaceable)
+
+    def _target(self, request: Request, context: Mapping[str, str]) -> str:
+        target = self._base_target + (request.path or self._bare_path)
+        if request.query or self._query:
+            query = [f"{name}={value}" for name, value in request.query if not self._is_configured(name)]
+            query += (f"{escape(name)}={escape(template.fill(context))}" for name, template in self._query.items())
+            target += "?" + "&".join(query) if query else ""
+        return _UNSAFE_IN_TARGET.sub(_percent_encode, target)  # no mistake upstream may break the request line
 
     def _is_configured(self, escaped_name: str) -> bool:
         name = unquote(escaped_name)
         return name in self._query or name.partition("[")[0] in self._query
 
-    @cached_property
-    def _session(self) -> aiohttp.ClientSession:
-        session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_S),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_S),
-            headers={"User-Agent": "callgate"},
-            max_field_size=_HEADER_BYTES,
-        )
-        session._retry_connection = False  # else it resends a GET, PUT or DELETE whose connection dies
-        return session
+    def _encode_header_block(self, own: Headers) -> tuple[bytes, dict[str, str]]:
+        """The encoded headers of a request that has these of its own, and apart, those that an attempt may replace."""
+        headers = self._default_headers | {name.title(): value for name, value in own} | self._fixed_headers
+        for name in _FRAMING_HEADERS:
+            headers.pop(name, None)
+        block = _encode_headers(headers.items())  # first with all of them, so that `prepare` finds any fault
+        if replaceable := {name: headers.pop(name.title()) for name in _ATTEMPT_HEADERS if name.title() in headers}:
+            block = _encode_headers(headers.items())
+        return block + self._proxy_headers, replaceable
 
-    async def _send(self, request: Request, url: URL, headers: dict[str, str], attempt: Attempt) -> Outcome:
-        method, body = request.method, request.body
-        headers = {**headers, **attempt.trace}
-        if attempt.idempotency_key:
-            headers["Idempotency-Key"] = attempt.idempotency_key
-        unwanted = ("Content-Type",) if body is None else None  # else a POST claims a body of bytes
-        attempt.mark_sent()
-        try:
-            async with self._session.request(
-                method, url, headers=headers, data=body, skip_auto_headers=unwanted, allow_redirects=False
-            ) as answer:
-                self._unreachable_at = None
-                fields = {name.lower(): value for name, value in answer.headers.items()}
-                if not 200 <= answer.status < 300:
-                    return outcome_of(request, Response(answer.status, fields, await _read_words(answer)), attempt)
-                data = await read_body(answer, self._max_bytes)
-        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-            self._unreachable_at = time.monotonic()
-            return failure(Kind.TRANSIENT, "The backend could not be reached.", may_have_run=False, cause=_name(error))
-        except (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError) as error:
-            if isinstance(error.__cause__, aiohttp.http_exceptions.ContentEncodingError):
-                return unreadable(error)
+    def _send(self, request: Request, head: bytes, replaceable: dict[str, str], attempt: Attempt) -> Awaitable[Outcome]:
+        if replaceable or attempt.trace or attempt.idempotency_key:
+            headers = {**replaceable, **attempt.trace}
+            if key := attempt.idempotency_key or headers.get("idempotency-key"):
+                headers.pop("idempotency-key", None)
+                headers["Idempotency-Key"] = key
+            head += _encode_headers(headers.items())
+        message = b"".join((head, b"\r\n", request.body or b""))
+        return self._pool.send(message, attempt, partial(self._outcome, request, attempt))
+
+    def _outcome(self, request: Request, attempt: Attempt, result: Result) -> Outcome:
+        if isinstance(result, Response):
+            if result.status != 407 or not self._is_forwarded:
+                return results.outcome_of(request, result, attempt)
+            result = Unreachable.from_proxy(407)
+        if isinstance(result, Unreachable):
+            message = f"The backend could not be reached{result.detail and ': '}{result.detail}."
+            return failure(Kind.TRANSIENT, message, may_have_run=False, cause=result.cause)
+        if isinstance(result, ConnectionLost):
             message = "The connection to the backend was lost after the call was sent."
-            return failure(Kind.TRANSIENT, message, may_have_run=True, cause=_name(error))
-        except aiohttp.ClientError as error:
-            return unreadable(error)
-        if len(data) > self._max_bytes:
-            return too_large(self._max_bytes)
-        return outcome_of(request, Response(answer.status, fields, data), attempt)
+            return failure(Kind.TRANSIENT, message, may_have_run=True, cause=type(result).__name__)
+        return too_large(self._max_bytes) if isinstance(result, ResponseTooLarge) else results.unreadable(result)
 
 
-async def read_body(answer: aiohttp.ClientResponse, limit: int) -> bytes:
-    """The body, or as much of it as shows that it is over `limit`."""
-    chunks, size = [], 0
-    while size <= limit and (chunk := await answer.content.readany()):
-        chunks.append(chunk)
-        size += len(chunk)
-    return b"".join(chunks)
+def _encode_headers(headers: Iterable[tuple[str, str]]) -> bytes:
+    """Every header passes through here, so that none can hold a line break and become two."""
+    lines = ""
+    for name, value in headers:
+        if not HEADER_NAME.fullmatch(name):
+            raise Refused(Kind.SCHEMA, f"{name!r} cannot be the name of a header.")
+        lines += f"{name}: {header_value(name, value)}\r\n"
+    return lines.encode(errors="replace")
 
 
-async def _read_words(answer: aiohttp.ClientResponse) -> bytes:
-    try:
-        return (await read_body(answer, _REFUSAL_BYTES))[:_REFUSAL_BYTES]
-    except aiohttp.ClientError:
-        return b""  # the status has already said what happened
+def _percent_encode(character: re.Match[str]) -> str:
+    return quote(character[0], errors="replace")
 
 
-def _name(error: Exception) -> str:
-    return type(error).__name__
+def _basic_auth(url: URL) -> dict[str, str]:
+    if url.raw_user is None and url.raw_password is None:
+        return {}
+    credentials = f"{url.user or ''}:{url.password or ''}"
+    encoding = "latin-1" if max(credentials) <= "\xff" else "utf-8"  # Latin-1 is what Basic has traditionally used
+    return {"Authorization": f"Basic {b64encode(credentials.encode(encoding)).decode()}"}

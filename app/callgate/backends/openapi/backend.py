@@ -1,13 +1,15 @@
 """`type: openapi`: the operations of a document, read from a file at once or fetched from a URL at start-up."""
 
 import asyncio
+import ssl
 from collections.abc import Callable
 
-import aiohttp
+import httpx
 from yarl import URL
 
 from callgate.backends.base import Backend, Catalog
-from callgate.backends.http.sender import Sender, read_body
+from callgate.backends.http import tls
+from callgate.backends.http.sender import Sender
 from callgate.backends.imports import Importer, pauses
 from callgate.backends.openapi.document import MAX_BYTES, BadDocument, Document, Unreadable
 from callgate.backends.openapi.operations import Operations
@@ -26,6 +28,7 @@ class OpenApiBackend(Backend):
         assert isinstance(section, OpenApiConfig)
         self._section = section
         self._importer = Importer(name, config)
+        self._tls = tls.ssl_context(name, config)
         self._senders: dict[str, Sender] = {}
         self._retrying: asyncio.Task[None] | None = None
         self._problem = "The document has not been fetched yet." if section.spec_is_url else None
@@ -87,17 +90,23 @@ class OpenApiBackend(Backend):
         url, section = URL(self._section.spec), self._section
         same_origin = section.base_url and URL(section.base_url).origin() == url.origin()
         headers = {name: text for name, text in section.headers.items() if same_origin and not Template(text).context}
+        client = httpx.AsyncClient(verify=self._tls, proxy=section.proxy, trust_env=False, timeout=None)
+        if "authorization" in map(str.lower, headers):  # httpx would prefer a password in the URL
+            url = url.with_user(None)
+        encoded = [(name.encode(), text.encode()) for name, text in headers.items()]
         try:
             async with (
-                aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=_FETCH_S)) as session,
-                session.get(url, headers=headers, allow_redirects=not headers) as answer,
+                asyncio.timeout(_FETCH_S),
+                client,
+                client.stream("GET", str(url), headers=encoded, follow_redirects=not headers) as answer,
             ):
-                if answer.status != 200:
-                    raise Unreadable(f"could not be fetched (HTTP {answer.status})")
-                is_json = answer.content_type.endswith(("/json", "+json")) or url.suffix.lower() == ".json"
-                return await read_body(answer, MAX_BYTES), is_json
-        except (aiohttp.ClientError, TimeoutError) as error:
-            raise Unreadable(f"could not be fetched ({type(error).__name__})") from error
+                if answer.status_code != 200:
+                    raise Unreadable(f"could not be fetched (HTTP {answer.status_code})")
+                media_type = answer.headers.get("content-type", "").partition(";")[0].strip().lower()
+                is_json = media_type.endswith(("/json", "+json")) or url.suffix.lower() == ".json"
+                return await _read_document(answer), is_json
+        except (httpx.HTTPError, httpx.InvalidURL, OSError, UnicodeError) as error:
+            raise Unreadable(f"could not be fetched ({_describe(error)})") from error
 
     def _import(self, document: Document, *, at_start: bool) -> Catalog:
         offers = list(Operations(document, self._section, self._sender).offers())
@@ -108,8 +117,28 @@ class OpenApiBackend(Backend):
     def _sender(self, base_url: str) -> Sender:
         if base_url not in self._senders:
             section, limit = self._section, self.config.limits.max_result_bytes
-            self._senders[base_url] = Sender(base_url, section.headers, section.query, limit)
+            self._senders[base_url] = Sender(base_url, section, self._tls, limit)
         return self._senders[base_url]
 
     def _fault(self, cause: str) -> ConfigError:
         return self.config.source.error(("backends", self.name, "spec"), cause)
+
+
+async def _read_document(answer: httpx.Response) -> bytes:
+    """The body, or enough of it to show that it is over the limit."""
+    data = bytearray()
+    async for chunk in answer.aiter_bytes():
+        data += chunk
+        if len(data) > MAX_BYTES:
+            break
+    return bytes(data)
+
+
+def _describe(error: Exception) -> str:
+    """The cause of a TLS failure, or else the kind of error. Its own text may hold an address."""
+    cause: BaseException | None = error
+    while cause:
+        if isinstance(cause, ssl.SSLError) and getattr(cause, "reason", None):
+            return tls.describe(cause)
+        cause = cause.__cause__ or cause.__context__
+    return type(error).__name__

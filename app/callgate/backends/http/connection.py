@@ -1,0 +1,163 @@
+"""One connection to a backend, which carries one request at a time."""
+
+import asyncio
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar, cast
+
+from callgate.backends.http import tls
+from callgate.backends.http.connector import Unreachable
+from callgate.backends.http.messages import Response
+from callgate.backends.http.reader import ExchangeError, ResponseReader
+
+_SLICE_BYTES = 262_144
+_FLUSH_S = 10
+
+T = TypeVar("T")
+Result = Response | ExchangeError
+
+
+class Exchange(asyncio.Future[T]):
+    """A request under way, and the future of what `interpret` makes of its result. Cancel it to hang up."""
+
+    __slots__ = ("connection", "interpret", "reader")
+    connection: "Connection"
+    reader: ResponseReader
+    interpret: Callable[[Result], T]
+
+    def cancel(self, msg: Any = None) -> bool:
+        # A done callback could do this too, but would cost every request a turn of the event loop.
+        if not self.done():
+            self.connection.abort()
+        return super().cancel(msg)
+
+
+class Connection(asyncio.Protocol):
+    """Writes a request, feeds the answer to its reader, and closes at the first byte that nobody asked for."""
+
+    def __init__(self, sock: socket.socket, on_result: Callable[["Connection", Result, bool], None]) -> None:
+        """`on_result` hears of each result before the caller does, and of whether the connection could be reused."""
+        self.opened_at = time.monotonic()
+        self.responses = 0
+        self.write_deadline = self.read_deadline = 0.0
+        """Until when the pool may send a write, or any other request, on this connection."""
+        self._loop = asyncio.get_running_loop()
+        self.closed: asyncio.Future[Exception | None] = self._loop.create_future()
+        """Done when the connection has ended, with the error that ended it, if any."""
+        self._socket = sock
+        self._on_result = on_result
+        self._transport: asyncio.Transport
+        self._exchange: Exchange[Any] | None = None
+        self._unsent: memoryview | None = None
+        self._is_paused = False
+        self._has_received = False
+
+    @property
+    def is_open(self) -> bool:
+        return not self._transport.is_closing()
+
+    @property
+    def tls_version(self) -> str | None:
+        session = self._transport.get_extra_info("ssl_object")
+        return session.version() if session else None
+
+    def is_quiet(self) -> bool:
+        """Whether it is open, and the kernel holds no bytes or close that the event loop has yet to report."""
+        if self._transport.is_closing():
+            return False
+        try:
+            self._socket.recv(1, socket.MSG_PEEK)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
+
+    def send(self, request: bytes, reader: ResponseReader, interpret: Callable[[Result], T]) -> Exchange[T]:
+        exchange: Exchange[T] = Exchange(loop=self._loop)
+        exchange.connection, exchange.reader, exchange.interpret = self, reader, interpret
+        self._exchange = exchange
+        if len(request) <= _SLICE_BYTES:
+            self._transport.write(request)
+        else:
+            self._unsent = memoryview(request)
+            self._write_slice()
+        return exchange
+
+    def close(self) -> None:
+        """Close in good order, after whatever is left of the request, but give the backend only so long to take it."""
+        if self.is_open:
+            if self._unsent:
+                self._transport.write(self._unsent)
+            self._transport.close()
+            timer = self._loop.call_later(_FLUSH_S, self._transport.abort)
+            self.closed.add_done_callback(lambda _: timer.cancel())
+        self._unsent = None
+
+    def abort(self) -> None:
+        """Close at once. The request under way, if any, gets no result."""
+        self._exchange = self._unsent = None
+        self._transport.abort()
+
+    def disconnect(self) -> None:
+        """Close at once. The request under way, if any, ends as if the backend had dropped the connection."""
+        self._end(ConnectionAbortedError())
+        self.abort()
+
+    def _write_slice(self) -> None:
+        """Write a large request one slice per turn of the loop, so that an early answer is read in between."""
+        if self._unsent and not self._is_paused and self.is_open:
+            piece, self._unsent = self._unsent[:_SLICE_BYTES], self._unsent[_SLICE_BYTES:] or None
+            self._transport.write(piece)
+            self._loop.call_soon(self._write_slice)
+
+    def _finish(self, exchange: Exchange[Any], result: Result) -> None:
+        self._exchange = None
+        if isinstance(result, Response):
+            self.responses += 1
+        is_written = not self._unsent and not (self.is_open and self._transport.get_write_buffer_size())
+        self._on_result(self, result, is_written and exchange.reader.is_reusable)
+        try:
+            exchange.set_result(exchange.interpret(result))
+        except Exception as error:  # a bug: the caller must hear of it, or would wait until its timeout
+            exchange.set_exception(error)
+
+    def _end(self, error: Exception | None) -> None:
+        if (exchange := self._exchange) is None:
+            return
+        exchange.reader.feed_eof(is_clean=error is None)
+        result = exchange.reader.result()
+        if not self._has_received and tls.is_refused_handshake(error):
+            result = Unreachable(error)
+        self._finish(exchange, result)
+
+    # The event loop calls the methods below.
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        self._has_received = True
+        if (exchange := self._exchange) is None:
+            self.abort()
+        elif exchange.reader.feed(data):
+            self._finish(exchange, exchange.reader.result())
+
+    def eof_received(self) -> None:
+        self._end(None)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self._exchange and isinstance(exc, ConnectionError) and not self._transport.get_extra_info("sslcontext"):
+            # A backend that refuses a large request answers and closes. If our next write failed before the loop
+            # read that answer, the kernel still holds it.
+            with suppress(OSError):
+                self.data_received(self._socket.recv(_SLICE_BYTES))
+        self._end(exc)
+        self.closed.set_result(exc)
+
+    def pause_writing(self) -> None:
+        self._is_paused = True
+
+    def resume_writing(self) -> None:
+        self._is_paused = False
+        self._loop.call_soon(self._write_slice)
