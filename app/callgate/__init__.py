@@ -6,6 +6,7 @@ The server and the client are imported on first use, so that a program which nee
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from callgate.context import CallContext
 from callgate.errors import ToolError, TransientError
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ __all__ = [
     "AsyncBatch",
     "AsyncClient",
     "Batch",
+    "CallContext",
     "CallError",
     "Client",
     "GatewayError",

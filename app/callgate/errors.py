@@ -12,4 +12,4 @@ class ToolError(_DeliberateError):
 
 
 class TransientError(_DeliberateError):
-    """A passing fault: try again. It promises that nothing was done, unless `may_have_run` is true."""
+    """A temporary fault: try again. It promises that nothing was done, unless `may_have_run` is true."""

@@ -27,7 +27,7 @@ def next_day(day: datetime.date, steps: int = 1) -> dict:
 async def fail(how: str, acted: bool = False):
     runs.append(how)
     if how == "unwritable":
-        return {"x": float("nan")}
+        return {"x": object()}
     raise {
         "refusal": ToolError("No such order.", may_have_run=acted),
         "passing": TransientError("Busy.", may_have_run=acted),

@@ -1,4 +1,4 @@
-"""`type: python`: functions of a module, run in the worker's own process."""
+"""Loading a module's functions, and running one for an attempt."""
 
 import asyncio
 import contextlib
@@ -8,15 +8,14 @@ import importlib.util
 import inspect
 import sys
 import threading
-import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MappingView, Sequence, Set
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
+import structlog
+from pydantic_core import to_jsonable_python
 
-from callgate import jsonio
 from callgate.backends.base import (
     Attempt,
     Backend,
@@ -28,13 +27,22 @@ from callgate.backends.base import (
     failure,
     too_large,
 )
+from callgate.backends.python.crashes import describe_origin, describe_stack
+from callgate.backends.python.lifespan import Lifespan
+from callgate.backends.python.signature import Signature
+from callgate.backends.values import file_outcome, write_json
 from callgate.config import Config
 from callgate.config.backends import PythonConfig, ToolConfig
+from callgate.context import CallContext
 from callgate.errors import ToolError, TransientError
 from callgate.model import Kind, Outcome, Refused
 
+_NO_FUNCTION = "is not a function of that module. Define it, or correct the name"
+
 
 class PythonBackend(Backend):
+    """Serves the functions that its section names. Async ones run on the worker's event loop, others in threads."""
+
     def __init__(self, name: str, config: Config) -> None:
         super().__init__(name, config)
         section = config.backends[name]
@@ -42,38 +50,75 @@ class PythonBackend(Backend):
         try:
             module = _import(section.module, config.source.folder)
         except (Exception, SystemExit) as error:
-            cause = f"cannot be imported: {error} ({_origin(error)}). {_fix_for(section.module, error)}"
+            cause = f"cannot be imported: {error} ({describe_origin(error)}). {_fix_for(section.module, error)}"
             raise config.source.error(("backends", name, "module"), cause) from error
         self._threads = asyncio.Semaphore(section.threads)
+        self._lifespan = self._find_lifespan(module, section.lifespan) if section.lifespan else None
         self._catalog = Catalog([self._operation(module, name, tool) for name, tool in section.tools.items()])
 
     def catalog(self) -> Catalog:
         return self._catalog
 
+    @property
+    def problem(self) -> str | None:
+        return self._lifespan.problem if self._lifespan else None
+
+    async def start(self, changed: Callable[[], None]) -> None:
+        if self._lifespan:
+            await self._lifespan.start()
+
+    async def close(self) -> None:
+        if self._lifespan:
+            await self._lifespan.close()
+
+    def _find_lifespan(self, module: ModuleType, name: str) -> Lifespan:
+        place = ("backends", self.name, "lifespan")
+        if not callable(function := getattr(module, name, None)):
+            raise self.config.source.error(place, _NO_FUNCTION)
+        try:
+            return Lifespan(self.name, function)
+        except TypeError as error:
+            raise self.config.source.error(place, str(error)) from None
+
     def _operation(self, module: ModuleType, name: str, tool: ToolConfig) -> Operation:
         place = ("backends", self.name, "tools", name)
-        function = getattr(module, name, None)
-        if not callable(function):
-            raise self.config.source.error(place, "is not a function of that module. Define it, or correct the name")
+        if not callable(function := getattr(module, name, None)):
+            raise self.config.source.error(place, _NO_FUNCTION)
         try:
-            signature = _Signature(function)
+            signature = Signature(function)
+        except NameError as error:
+            cause = f"has a parameter whose type hint names `{error.name}`. Import that, outside `if TYPE_CHECKING`"
+            raise self.config.source.error(place, cause) from error
         except Exception as error:
             cause = f"has parameters that JSON cannot fill: {str(error).splitlines()[0]}. Change its type hints"
             raise self.config.source.error(place, cause) from error
 
-        def prepare(arguments: dict[str, Any], _: Mapping[str, str]) -> Send:
-            signature.convert(arguments)
-            return functools.partial(at_arms_length, functools.partial(self._send, function, signature, arguments))
+        def prepare(arguments: dict[str, Any], context: Mapping[str, str]) -> Send:
+            convert = functools.partial(_convert, name, signature, arguments)
+            convert()
+            send = functools.partial(self._send, function, convert, signature.context_names, context)
+            return functools.partial(at_arms_length, send)
 
-        description = tool.description or inspect.getdoc(function) or ""
+        description = tool.description or inspect.cleandoc(signature.description or "")
         return Operation(name, description, tool.input_schema or signature.schema, prepare, tool)
 
     async def _send(
-        self, function: Callable[..., Any], signature: "_Signature", arguments: dict[str, Any], attempt: Attempt
+        self,
+        function: Callable[..., Any],
+        convert: Callable[[], dict[str, Any]],
+        context_names: Sequence[str],
+        context: Mapping[str, str],
+        attempt: Attempt,
     ) -> Outcome:
-        call = functools.partial(function, **signature.convert(arguments))  # a fresh copy: tools may change theirs
+        if self._lifespan and not self._lifespan.is_entered:
+            return failure(Kind.TRANSIENT, "The backend is not ready.", may_have_run=False, cause=self.problem)
         try:
-            value = await self._run(call, attempt)
+            keywords = convert()  # again for each attempt, since a tool may change the values that it is given
+        except Refused as refused:
+            return Outcome(error=refused.error)
+        keywords |= {name: self._call_context(attempt, context) for name in context_names}
+        try:
+            value = await self._run(functools.partial(function, **keywords), attempt)
         except Withdrawn:
             return failure(Kind.CANCELLED, "The call was withdrawn before it began.", may_have_run=False)
         except (ToolError, TransientError) as error:
@@ -83,13 +128,17 @@ class PythonBackend(Backend):
             if isinstance(error, asyncio.CancelledError) and _is_cancelled():
                 raise
             message = f"The tool crashed with {type(error).__name__}."
-            return failure(Kind.INTERNAL, message, may_have_run=True, cause=_origin(error))
-        try:
-            result = jsonio.dumps(value)
-        except ValueError:
-            return failure(Kind.INTERNAL, "The tool's answer cannot be written as JSON.", may_have_run=True)
-        limit = self.config.limits.max_result_bytes
-        return too_large(limit) if len(result) > limit else Outcome(result)
+            return failure(Kind.INTERNAL, message, may_have_run=True, cause=describe_stack(error))
+        return _outcome_of(value, self.config.limits.max_result_bytes)
+
+    def _call_context(self, attempt: Attempt, context: Mapping[str, str]) -> CallContext:
+        return CallContext(
+            state=self._lifespan.state if self._lifespan else None,
+            idempotency_key=attempt.idempotency_key,
+            context=dict(context),  # the batch's other calls share the original
+            client=attempt.client,
+            attempt=attempt.number,
+        )
 
     async def _run(self, call: Callable[[], Any], attempt: Attempt) -> Any:
         """The function's value. A generator is read to its end, and gives a list."""
@@ -147,29 +196,47 @@ def _is_cancelled() -> bool:
     return task is not None and task.cancelling() > 0
 
 
-class _Signature:
-    """A function's parameters: their schema, and the conversion of JSON to what their type hints name."""
+def _convert(tool: str, signature: Signature, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Raises only `Refused`. A type hint may bring validators, which are the tool's own code and can crash."""
+    try:
+        return signature.convert(arguments)
+    except Refused:
+        raise
+    except ToolError as error:
+        raise Refused(Kind.TOOL_ERROR, str(error)) from None
+    except Exception as error:
+        structlog.get_logger().warning("backend.validator_crashed", tool=tool, cause=describe_stack(error))
+        raise Refused(Kind.INTERNAL, f"The tool crashed with {type(error).__name__} on its arguments.") from None
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        @functools.wraps(function)
-        def capture(**converted: Any) -> dict[str, Any]:
-            return converted
 
-        self._adapter: TypeAdapter[dict[str, Any]] = TypeAdapter(capture)  # type: ignore[arg-type]
-        self.schema = self._adapter.json_schema()
-        if self.schema.get("type") != "object":
-            raise TypeError("one of them cannot be passed by name")
+def _outcome_of(value: Any, limit: int) -> Outcome:
+    try:
+        result = _as_json(value)
+    except Exception as error:  # a serializer of the value's own type can raise anything
+        if isinstance(value, bytes | bytearray):  # which are not text
+            return too_large(limit) if len(value) > limit else file_outcome(bytes(value), "application/octet-stream")
+        message = "The tool's answer cannot be written as JSON."
+        return failure(Kind.INTERNAL, message, may_have_run=True, cause=describe_stack(error))
+    return too_large(limit) if len(result) > limit else Outcome(result)
 
-    def convert(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        try:
-            return self._adapter.validate_json(jsonio.dumps(arguments))
-        except ValidationError as error:
-            faults = (f"/{'/'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors()[:20])
-            raise Refused(Kind.SCHEMA, f"Invalid arguments. {'; '.join(faults)}") from None
-        except ToolError as error:  # a type hint may bring validators, which are the tool's own code
-            raise Refused(Kind.TOOL_ERROR, str(error)) from None
-        except Exception as error:
-            raise Refused(Kind.INTERNAL, f"The tool crashed with {type(error).__name__} on its arguments.") from None
+
+def _as_json(value: Any) -> bytes:
+    with contextlib.suppress(
+        UnicodeEncodeError
+    ):  # pydantic refuses a key with a lone surrogate, which is repaired next
+        value = to_jsonable_python(value, inf_nan_mode="null", fallback=_as_plain)
+    return write_json(value)
+
+
+def _as_plain(value: Any) -> Any:
+    """For the types that pydantic does not know. Not every iterable will do: a data frame gives only its headings."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, MappingView | Sequence | Set):
+        return list(value)  # type: ignore[arg-type]
+    if hasattr(value, "tolist"):  # NumPy's arrays and numbers
+        return value.tolist()
+    raise TypeError(f"{type(value).__name__} is not JSON")
 
 
 def _import(name: str, folder: Path) -> ModuleType:
@@ -194,10 +261,3 @@ def _fix_for(module: str, error: BaseException) -> str:
     if isinstance(error, ModuleNotFoundError):
         return "Put it beside this file, or install it"
     return "Correct the module"
-
-
-def _origin(error: BaseException) -> str:
-    """An exception's type and line. Its text is left out, as it may hold arguments."""
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    place = "" if frame.filename.startswith("<") else f" at {Path(frame.filename).name}:{frame.lineno}"
-    return type(error).__name__ + place

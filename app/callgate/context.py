@@ -1,0 +1,21 @@
+"""What a Python tool may ask to be told about its call."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallContext:
+    """Give a tool a parameter of this type, under any name. The gateway fills it, and the model never sees it."""
+
+    state: Any = field(default=None, repr=False)
+    """What the backend's `lifespan` yielded in this worker."""
+    idempotency_key: str | None = None
+    """The call's `key_digest`, which is the same for all its attempts and resends. None for a call without a key."""
+    context: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """The values that the caller sent as its context."""
+    client: str = ""
+    """The calling client's name. Empty on a gateway without `clients`."""
+    attempt: int = 1
+    """Counts from 1."""
