@@ -131,3 +131,24 @@ def test_aliases_cannot_stand_for_an_enormous_file(tmp_path, monkeypatch):
     lines = [f"a{n}: &a{n} [{', '.join([f'*a{n - 1}' if n else '[]'] * 10)}]" for n in range(9)]
     (fault,) = faults_of(write(tmp_path, "\n".join(lines)))
     assert "1,000 values. Remove aliases" in fault
+
+
+@pytest.mark.parametrize(
+    ("text", "fix"),
+    [
+        ("timeout: 5", "Remove it"),
+        ("limits: {max_concurency: 5}", "Did you mean `max_batch_concurrency`?"),
+        ("defaults: {breaker: {cooldown: 5}}", "Did you mean `cooldown_ms`?"),
+        ("defaults: {max_concurency: 5}", "Remove it"),
+        ("clients: {a: {api_key: k, tool: [a]}}", "Did you mean `tools`?"),
+        ("backends: {a: {type: python, module: m, tools: {}, header: {}}}", "Did you mean `threads`?"),
+        ("backends: {a: {type: python, module: m, tools: {t: {methd: GET}}}}", "Remove it"),
+        ("backends: {a: {type: mcp, url: 'http://a.test', header: {}}}", "Did you mean `headers`?"),
+        ("backends: {a: {type: mcp, url: 'http://a.test', tls: {certs: a}}}", "Did you mean `cert`?"),
+        ("backends: {a: {type: mcp, command: [a], base_url: a}}", "Move it to a section that takes it"),
+        (SHOP + "        url: /a", "Move it to a section that takes it"),
+    ],
+)
+def test_only_a_key_that_is_valid_in_that_place_is_suggested(tmp_path, text, fix):
+    (fault,) = faults_of(write(tmp_path, text))
+    assert f"is not a key of this section. {fix}" in fault

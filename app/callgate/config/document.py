@@ -49,6 +49,6 @@ def read(path: Path) -> Source:
         raise ConfigError([f"{path}:{line}: is not valid YAML: {cause}. Check indentation and quotes"]) from None
     except YAMLError as error:
         raise ConfigError([f"{path}: is not text: {str(error).splitlines()[0]}. Save it as UTF-8"]) from None
-    except (ValueError, LookupError, TypeError, RecursionError):
+    except (ValueError, OverflowError, LookupError, TypeError, RecursionError):
         cause = "nests too deeply, or has a value that does not fit its `!!` tag"
         raise ConfigError([f"{path}: is not valid YAML: it {cause}. Write plain values"]) from None

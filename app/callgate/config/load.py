@@ -1,10 +1,10 @@
 """From a YAML file and the environment to a `Config`."""
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, get_args, get_origin
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
@@ -54,7 +54,7 @@ def _explain(fault: ErrorDetails, source: Source, overridden: Collection[Place])
 def _cause(fault: ErrorDetails) -> str:
     match fault["type"]:
         case "extra_forbidden":
-            return f"is not a key of this section. {_fix_for(str(fault['loc'][-1]))}"
+            return f"is not a key of this section. {_fix_for(fault['loc'])}"
         case "missing":
             return "is missing. Add it"
         case "union_tag_invalid" | "union_tag_not_found":
@@ -75,15 +75,37 @@ def _cause(fault: ErrorDetails) -> str:
             return fault["msg"].removeprefix("Value error, ").replace("Input should", "must")
 
 
-def _fix_for(stray_key: str) -> str:
-    match get_close_matches(stray_key.lower(), _keys(Section), n=1):
-        case [near] if near == stray_key:
-            return "Move it to a section that takes it; check its indentation, and the backend's `type`"
-        case [near]:
-            return f"Did you mean `{near}`?"
-        case _:
-            return "Remove it"
+def _fix_for(place: Place) -> str:
+    """For a key that its section does not take. Only a key that is valid in that very section is suggested."""
+    *steps, stray = map(str, place)
+    near = get_close_matches(stray.lower(), _keys_at(steps, Config), n=1)
+    question = f"Did you mean `{near[0]}`?" if near else ""
+    if stray in _all_keys(Section):
+        advice = "it to a section that takes it; check its indentation, and the backend's `type`"
+        return f"{question} If not, move {advice}" if near else f"Move {advice}"
+    return question or "Remove it"
 
 
-def _keys(section: type[Section]) -> set[str]:
-    return set(section.model_fields).union(*map(_keys, section.__subclasses__()))
+def _keys_at(steps: Sequence[str], hint: Any) -> set[str]:
+    """The keys of the section that these steps of pydantic's lead to, from a value of this type."""
+    origin, arguments = get_origin(hint), get_args(hint)
+    if origin is Annotated:
+        return _keys_at(steps, arguments[0])
+    if origin in (dict, list):
+        return _keys_at(steps[1:], arguments[-1]) if steps else set()
+    if origin:  # a union
+        return set[str]().union(*(_keys_at(steps, member) for member in arguments))
+    if not (isinstance(hint, type) and issubclass(hint, Section)):
+        return set()
+    fields = hint.model_fields
+    if steps and "type" in fields:  # pydantic names a backend's type as a step
+        if steps[0] not in get_args(fields["type"].annotation):
+            return set()
+        steps = steps[1:]
+    if not steps:
+        return set(fields)
+    return _keys_at(steps[1:], fields[steps[0]].annotation) if steps[0] in fields else set()
+
+
+def _all_keys(section: type[Section]) -> set[str]:
+    return set(section.model_fields).union(*map(_all_keys, section.__subclasses__()))

@@ -69,3 +69,31 @@ async def test_a_multipart_form_has_one_part_for_each_field(api):
         ("a%22%0D%0AX: y", None, "one\r\n--two"),
         ("rule", "application/json", '{"a":1}'),
     ]
+
+
+JSON_PATCH, MERGE_PATCH = "application/json-patch+json", "application/merge-patch+json"
+OBJECT, OPERATIONS = {"schema": {"type": "object"}}, {"schema": {"type": "array", "items": {"required": ["op"]}}}
+KUBERNETES = ["application/apply-patch+yaml", JSON_PATCH, MERGE_PATCH, "application/strategic-merge-patch+json"]
+
+
+@pytest.mark.parametrize(
+    ("content", "for_an_object"),
+    [
+        (dict.fromkeys(KUBERNETES, OBJECT), MERGE_PATCH),
+        ({JSON_PATCH: OPERATIONS, MERGE_PATCH: OBJECT}, MERGE_PATCH),
+        ({JSON_PATCH: None, MERGE_PATCH: None}, MERGE_PATCH),
+        ({JSON_PATCH: OPERATIONS, "application/json": OBJECT}, "application/json"),
+    ],
+)
+async def test_the_body_chooses_the_kind_of_patch(api, content, for_an_object):
+    tool = api.tool(method="patch", requestBody={"content": content})
+    bodies = {"spec": {"replicas": 2}}, [{"op": "remove", "path": "/spec"}]
+    sent = [(await api.call(tool, {"body": it})).headers["Content-Type"] for it in bodies]
+    assert sent == [for_an_object, JSON_PATCH]
+
+
+@pytest.mark.parametrize(("media", "value"), [(OBJECT, {}), ({"schema": {"type": "array"}}, [1])])
+async def test_json_patch_listed_for_an_ordinary_body_is_not_used(api, media, value):
+    tool = api.tool(requestBody=body(JSON_PATCH, "application/json", **media))
+    assert tool.input_schema["properties"]["body"] == media["schema"]
+    assert (await api.call(tool, {"body": value})).headers["Content-Type"] == "application/json"

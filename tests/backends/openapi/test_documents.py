@@ -50,7 +50,7 @@ async def test_yaml_is_read_by_the_rules_of_1_2(api, tmp_path, data):
 @pytest.mark.parametrize(
     ("name", "text", "cause"),
     [
-        ("a.yaml", 'swagger: "2.0"', r"Swagger 2\.0.*swagger2openapi"),
+        ("a.yaml", 'swagger: "2.0"', r"Swagger 2\.0.*swagger2openapi --patch"),
         ("a.yaml", "openapi: 3.2.0", r"OpenAPI '3\.2'"),
         ("a.yaml", "<html></html>", "not an OpenAPI document"),
         ("a.yaml", "", "not an OpenAPI document"),

@@ -15,15 +15,33 @@ from callgate.model import Kind, Refused
 _JSON = "application/json"
 _FORM = "application/x-www-form-urlencoded"
 _MULTIPART = "multipart/form-data"
+_JSON_PATCH = "application/json-patch+json"
+_MERGE_PATCH = "application/merge-patch+json"
+_PATCH_OPERATIONS = {
+    "description": "A JSON Patch (RFC 6902).",
+    "type": "array",
+    "items": {
+        "type": "object",
+        "properties": {
+            "op": {"type": "string", "enum": ["add", "remove", "replace", "move", "copy", "test"]},
+            "path": {"type": "string"},
+            "from": {"type": "string"},
+            "value": {},
+        },
+        "required": ["op", "path"],
+    },
+}
 _NAME_ESCAPES = str.maketrans({'"': "%22", "\\": "%5C", "\r": "%0D", "\n": "%0A"})
 
 
 class Body:
+    """The argument `body`: its schema, and its encoding for the wire."""
+
     def __init__(self, document: Document, declared: dict[str, Any]) -> None:
         content = document.section(declared.get("content"), "a request body with `content`")
         offered = {_bare(media_type): media for media_type, media in content.items()}
-        vendors = (media_type for media_type in offered if media_type.endswith(("/json", "+json")))
-        preferred = (_JSON, *vendors, _FORM, _MULTIPART, "application/*", "*/*")
+        vendors = (name for name in offered if name.endswith(("/json", "+json")) and name != _JSON_PATCH)
+        preferred = (_JSON, _MERGE_PATCH, *vendors, _JSON_PATCH, _FORM, _MULTIPART, "application/*", "*/*")
         if not (chosen := next((media_type for media_type in preferred if media_type in offered), None)):
             raise Unusable(f"takes a body of {', '.join(map(repr, content))}, and only JSON and forms are sent")
         media = document.section(offered[chosen] or {}, "a media type")
@@ -31,6 +49,9 @@ class Body:
         self.required = declared.get("required") is True
         self.description = declared.get("description")
         self.schema = media.get("schema", {})
+        self._list_type = self._media_type
+        if _JSON_PATCH in offered and chosen != _JSON_PATCH:
+            self._offer_json_patch(document, offered)
         if chosen in (_FORM, _MULTIPART):
             self._read_fields(document, media)
         elif chosen.endswith("*") and _is_file(document, self.schema):
@@ -39,7 +60,7 @@ class Body:
     def encode(self, value: Any) -> tuple[str, bytes]:
         """The content type and the bytes."""
         if self._media_type not in (_FORM, _MULTIPART):
-            return self._media_type, jsonio.dumps(value)
+            return self._list_type if isinstance(value, list) else self._media_type, jsonio.dumps(value)
         if not isinstance(value, dict):
             raise Refused(Kind.SCHEMA, "'body' is sent as a form, so it must be an object.")
         if self._media_type == _FORM:
@@ -47,6 +68,20 @@ class Body:
         boundary = secrets.token_hex(16)
         parts = "".join(f"--{boundary}\r\n{part}\r\n" for part in self._parts(value))
         return f"{_MULTIPART}; boundary={boundary}", f"{parts}--{boundary}--\r\n".encode()
+
+    def _offer_json_patch(self, document: Document, offered: dict[str, Any]) -> None:
+        """Let a list be sent as JSON Patch, beside an object in the chosen type.
+
+        A document's word is not enough. Kubernetes describes each kind of patch as an object, and ASP.NET lists JSON
+        Patch for every body, whatever it is.
+        """
+        declared = document.section(offered[_JSON_PATCH] or {}, "a media type").get("schema", {})
+        is_described = _is_list(document, declared)
+        if _is_list(document, self.schema) and _MERGE_PATCH not in offered:
+            return
+        if is_described or any(name.endswith("merge-patch+json") for name in offered):
+            self._list_type = _JSON_PATCH
+            self.schema = {"anyOf": [self.schema, declared if is_described else _PATCH_OPERATIONS]}
 
     def _read_fields(self, document: Document, media: dict[str, Any]) -> None:
         self._fields: dict[str, Any] = {}
@@ -93,6 +128,10 @@ def _part(name: str, text: str, is_json: bool = False) -> str:
 
 def _bare(media_type: str) -> str:
     return media_type.partition(";")[0].strip().lower()
+
+
+def _is_list(document: Document, node: Any) -> bool:
+    return any(part.get("type") in ("array", ["array"]) for part in document.parts(node, "allOf"))
 
 
 def _is_file(document: Document, node: Any) -> bool:

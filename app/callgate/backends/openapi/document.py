@@ -5,20 +5,13 @@ from typing import Any
 from urllib.parse import unquote
 
 from jsonpointer import JsonPointerException, resolve_pointer
-from ruamel.yaml import YAML
-from ruamel.yaml.constructor import SafeConstructor
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
-from ruamel.yaml.reader import ReaderError
 
 from callgate import jsonio
 from callgate.backends.imports import Unusable
-from callgate.formats.values import fix_surrogates
+from callgate.backends.openapi.yaml_reader import MAX_DEPTH, InvalidYaml, TooLarge, read_yaml
 
 MAX_BYTES = 32 * 1024 * 1024
-_MAX_DEPTH = 200
-_MAX_VALUES = 2_000_000
 _MAX_HOPS = 32
-_TOO_MUCH = f"is too large with its aliases written out, or over {_MAX_DEPTH} levels deep. Use $ref, not aliases"
 
 
 class BadDocument(Exception):
@@ -26,7 +19,7 @@ class BadDocument(Exception):
 
 
 class Unreadable(BadDocument):
-    """No document was there to read, which may be a passing state of a server."""
+    """No document was there to read, which may be a temporary state of a server."""
 
 
 class Document:
@@ -39,7 +32,7 @@ class Document:
         if "openapi" not in root:
             raise BadDocument(
                 "is Swagger 2.0, which is not supported. Convert it to OpenAPI 3: "
-                "`npx swagger2openapi swagger.yaml -o openapi.yaml`"
+                "`npx swagger2openapi --patch swagger.yaml -o openapi.yaml`"
             )
         version = ".".join(str(root["openapi"]).split(".")[:2])
         if version not in ("3.0", "3.1"):
@@ -89,62 +82,11 @@ def _read_json(data: bytes) -> Any:
         raise Unreadable(f"is not valid JSON: {error}. Correct it there") from None
 
 
-class _Constructor(SafeConstructor):
-    """To YAML 1.2, `2024-01-01`, `18_24`, `0b1` and `=` are text."""
-
-    _merged = 0
-
-    def flatten_mapping(self, node: Any) -> None:
-        """Each `<<` of two aliases may double a mapping before there is any value to count."""
-        super().flatten_mapping(node)
-        self._merged += len(node.merge or ())
-        if self._merged > _MAX_VALUES // 10:
-            raise BadDocument(_TOO_MUCH)
-
-    def construct_text(self, node: Any) -> str:
-        """JSON and Java's writers escape an emoji as two surrogates, which the parser leaves apart."""
-        return fix_surrogates(self.construct_yaml_str(node), "replace")
-
-    def construct_number(self, node: Any) -> Any:
-        if "_" in node.value or "0b" in node.value[:3]:
-            return self.construct_text(node)
-        return self.construct_yaml_int(node) if node.tag.endswith("int") else self.construct_yaml_float(node)
-
-
-for _tag in ("str", "timestamp", "value", "binary", "merge"):
-    _Constructor.add_constructor(f"tag:yaml.org,2002:{_tag}", _Constructor.construct_text)
-for _tag in ("int", "float"):
-    _Constructor.add_constructor(f"tag:yaml.org,2002:{_tag}", _Constructor.construct_number)
-
-
 def _read_yaml(data: bytes) -> Any:
-    yaml = YAML(typ="safe", pure=True)
-    yaml.Constructor = _Constructor
-    yaml.max_depth = _MAX_DEPTH
     try:
-        return _Expansion().apply(yaml.load(data))
-    except MarkedYAMLError as error:
-        cause = str(error.problem).partition(" with value ")[0]
-        raise Unreadable(f"is not valid YAML: line {error.problem_mark.line + 1}: {cause}. Correct it there") from None
-    except ReaderError as error:
-        cause = f"position {error.position + 1}: {str(error).splitlines()[0]}"
-        raise Unreadable(f"is not valid YAML in UTF-8: {cause}. Correct it there") from None
-    except (YAMLError, ValueError, TypeError) as error:
-        raise Unreadable(f"is not valid YAML: {str(error).splitlines()[0]}. Correct it there") from None
-
-
-class _Expansion:
-    """Makes keys text and writes aliases out, which can make a small file enormous or endless."""
-
-    def __init__(self) -> None:
-        self._values = 0
-
-    def apply(self, node: Any, depth: int = 0) -> Any:
-        self._values += 1
-        if self._values > _MAX_VALUES or depth > _MAX_DEPTH:
-            raise BadDocument(_TOO_MUCH)
-        if isinstance(node, dict):
-            return {jsonio.as_text(key): self.apply(value, depth + 1) for key, value in node.items()}
-        if isinstance(node, list):
-            return [self.apply(item, depth + 1) for item in node]
-        return node
+        return read_yaml(data)
+    except InvalidYaml as error:
+        raise Unreadable(f"{error}. Correct it there") from None
+    except TooLarge:
+        cause = f"is too large with its aliases written out, or over {MAX_DEPTH} levels deep. Use $ref, not aliases"
+        raise BadDocument(cause) from None
