@@ -26,10 +26,11 @@ STREAM = "text/event-stream"
 
 
 class Remote:
-    def __init__(self, is_legacy):
+    def __init__(self, is_legacy, tls=None):
+        self.tls = tls
         self.is_legacy = is_legacy
         self.port = free_port()
-        self.url = f"http://127.0.0.1:{self.port}/mcp"
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}/mcp"
         self.names = ["do"]
         self.calls = []
         """The headers of each call that arrived."""
@@ -44,6 +45,7 @@ class Remote:
         self._manager = StreamableHTTPSessionManager(server)
         config = uvicorn.Config(self._front, interface="asgi3", lifespan="off", ws="none", log_config=None)
         config.load()
+        config.ssl = self.tls
         self._server = uvicorn.Server(config)
         self._server.lifespan = config.lifespan_class(config)
         self._task = asyncio.create_task(self._run(started := asyncio.Event()))

@@ -11,6 +11,7 @@ from mcp.client._transport import Transport
 
 from callgate.backends.base import Attempt, Backend, Catalog, Operation, Send, Withdrawn, at_arms_length
 from callgate.backends.http.encoding import header_value
+from callgate.backends.http.tls import ssl_context
 from callgate.backends.imports import Importer, Offer
 from callgate.backends.mcp import KEY_META, http, outcomes, stdio
 from callgate.backends.mcp.exchange import Exchange
@@ -30,6 +31,8 @@ _SDK_LOGGERS = ("mcp", "client", "httpx2", "httpcore2")
 
 
 class McpBackend(Backend):
+    """Turns the server's list of tools into a catalog, and sends calls over the supervisor's current connection."""
+
     def __init__(self, name: str, config: Config) -> None:
         super().__init__(name, config)
         section = config.backends[name]
@@ -37,8 +40,10 @@ class McpBackend(Backend):
         self._section = section
         self._importer = Importer(name, config)
         headers = {name: Template(text) for name, text in section.headers.items()}
-        self._fixed_headers = {name: header.text for name, header in headers.items() if not header.context}
+        fixed_headers = {name: header.text for name, header in headers.items() if not header.context}
         self._call_headers = {name: header for name, header in headers.items() if header.context}
+        tls = ssl_context(name, config) if section.tls else None
+        self._address = http.Address(section.url, fixed_headers, tls, section.proxy) if section.url else None
         modes = ["auto"] if section.url else ["auto", "legacy"]  # some legacy processes exit at the modern probe
         self._supervisor = Supervisor(self._connect, modes, config.limits.max_result_bytes)
         self._task: asyncio.Task[None] | None = None
@@ -70,8 +75,8 @@ class McpBackend(Backend):
             await stop(self._task, again_s=_CLOSE_S)
 
     def _connect(self, link: Link) -> Transport:
-        if self._section.url:
-            return http.connect(self._section.url, self._fixed_headers, link)
+        if self._address:
+            return http.connect(self._address, link)
         return stdio.connect(self._section, self.config.source, link)
 
     def _offers(self, listing: Listing) -> list[Offer]:

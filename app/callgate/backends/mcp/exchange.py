@@ -19,6 +19,8 @@ class Down(Exception):
 
 @dataclass
 class Exchange:
+    """One call, list or handshake: what its transport must add to it, and what the transport saw of it."""
+
     is_call: bool = False
     headers: Mapping[str, str] = field(default_factory=dict)
     meta: Mapping[str, str] = field(default_factory=dict)
@@ -27,6 +29,8 @@ class Exchange:
 
     sent: bool = False
     """False promises that the server has seen nothing of it."""
+    connect_fault: str = ""
+    """Why TLS or the proxy gave no connection, as part of a sentence. It names no address."""
     in_session: bool = False
     status: int | None = None
     retry_after: str | None = None

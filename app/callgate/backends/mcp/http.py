@@ -1,8 +1,10 @@
 """The SDK's Streamable HTTP transport, on a client that keeps the gateway's rules and sees what the SDK hides."""
 
 import asyncio
+import ssl
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import httpx2
@@ -10,36 +12,50 @@ from mcp.client._transport import TransportStreams
 from mcp.client.streamable_http import MCP_SESSION_ID, streamable_http_client
 
 from callgate.backends.base import Withdrawn
+from callgate.backends.http import tls
+from callgate.backends.http.connector import Unreachable
 from callgate.backends.mcp.exchange import CURRENT, Exchange
 from callgate.backends.mcp.link import Link
 from callgate.backends.values import repair_text
 
 _CONNECT_S = 10
-_GOODBYE_S = 1
+_END_SESSION_S = 1
 _POOL = httpx2.Limits(max_connections=None, keepalive_expiry=4)  # under the 5 s at which servers commonly close
 
 
+@dataclass(frozen=True)
+class Address:
+    """Where a server is, and how it is reached."""
+
+    url: str
+    headers: Mapping[str, str]
+    """These go with every request. A call's own come from its exchange."""
+    tls: ssl.SSLContext | None = None
+    proxy: str | None = None
+
+
 @asynccontextmanager
-async def connect(url: str, headers: Mapping[str, str], link: Link) -> AsyncIterator[TransportStreams]:
-    """`headers` go with every request. A call's own come from its exchange."""
+async def connect(address: Address, link: Link) -> AsyncIterator[TransportStreams]:
     limit = link.max_message_bytes
     async with (
         httpx2.AsyncClient(
-            transport=_Wire(headers, limit),
+            transport=_Transport(address, limit),
             headers={"User-Agent": "callgate", "Accept-Encoding": "identity"},
             timeout=httpx2.Timeout(None, connect=_CONNECT_S),
         ) as http,
         streamable_http_client(
-            url, http_client=http, keep_open_on_network_error=True, max_sse_event_size=limit
+            address.url, http_client=http, keep_open_on_network_error=True, max_sse_event_size=limit
         ) as ends,
     ):
         yield ends
 
 
-class _Wire(httpx2.AsyncHTTPTransport):
-    def __init__(self, headers: Mapping[str, str], max_bytes: int) -> None:
-        super().__init__(limits=_POOL)
-        self._headers = headers
+class _Transport(httpx2.AsyncHTTPTransport):
+    """Sends the SDK's requests, and notes on each one's exchange whether it left and how it was answered."""
+
+    def __init__(self, address: Address, max_bytes: int) -> None:
+        super().__init__(limits=_POOL, verify=address.tls or True, proxy=address.proxy)
+        self._address = address
         self._max_bytes = max_bytes
         self._endpoint: httpx2.URL | None = None
 
@@ -47,9 +63,14 @@ class _Wire(httpx2.AsyncHTTPTransport):
         exchange = CURRENT.get()
         if exchange.is_call and self._endpoint:
             request.url = self._endpoint
-        request.headers = _with(request.headers, {**self._headers, **exchange.headers})
+        request.headers = _with(request.headers, {**self._address.headers, **exchange.headers})
         is_first = request.method == "POST" and not (exchange.is_call and exchange.sent)
-        response = await self._send(request, exchange)
+        try:
+            response = await self._send(request, exchange)
+        except httpx2.TransportError as error:
+            if is_first:
+                _note_connect_fault(error, exchange)
+            raise
         if is_first:
             exchange.status, exchange.retry_after = response.status_code, response.headers.get("Retry-After")
             exchange.in_session = MCP_SESSION_ID in request.headers
@@ -73,12 +94,29 @@ class _Wire(httpx2.AsyncHTTPTransport):
 
         request.extensions = {**request.extensions, "trace": on_step}
         try:
-            async with exchange.wanted(), asyncio.timeout(_GOODBYE_S if request.method == "DELETE" else None):
-                return await super().handle_async_request(request)
+            async with exchange.wanted(), asyncio.timeout(_END_SESSION_S if request.method == "DELETE" else None):
+                response = await super().handle_async_request(request)
         except Withdrawn:  # the SDK ends the whole connection for any error but its HTTP client's
             raise httpx2.ConnectError("withdrawn") from None
         except TimeoutError:
             raise httpx2.ReadTimeout("abandoned") from None
+        if response.status_code == 407 and self._address.proxy and request.url.scheme == "http":
+            await response.aclose()
+            raise httpx2.ProxyError("407")  # as for https, where the proxy refuses the tunnel
+        return response
+
+
+def _note_connect_fault(error: httpx2.TransportError, exchange: Exchange) -> None:
+    """A proxy or a TLS handshake may refuse a request after it was written. The server has then still not seen it."""
+    if isinstance(error, httpx2.ProxyError):
+        status = int(str(error).split()[0])  # its text is the status line
+        exchange.sent, exchange.connect_fault = False, Unreachable.from_proxy(status).detail
+        return
+    cause: BaseException | None = error
+    while cause and not isinstance(cause, ssl.SSLError):
+        cause = cause.__cause__ or cause.__context__
+    if cause and (isinstance(error, httpx2.ConnectError) or tls.is_refused_handshake(cause)):
+        exchange.sent, exchange.connect_fault = False, Unreachable(cause).detail
 
 
 class _Body(httpx2.AsyncByteStream):

@@ -40,7 +40,7 @@ def _joined_text(blocks: Sequence[Any]) -> str:
 
 def of_error(error: Exception, exchange: Exchange, attempt: Attempt) -> Outcome:
     if not exchange.sent or is_session_lost(error, exchange):
-        return unreachable()
+        return unreachable(exchange.connect_fault)
     if not isinstance(error, MCPError):
         return _unreadable(error)
     if exchange.status == 400 and error.code == types.HEADER_MISMATCH:
@@ -59,14 +59,15 @@ def of_error(error: Exception, exchange: Exchange, attempt: Attempt) -> Outcome:
     return failure(Kind.INTERNAL, f"The backend failed (JSON-RPC error {error.code}).", may_have_run=True)
 
 
-def unreachable() -> Outcome:
-    return failure(Kind.TRANSIENT, "The backend could not be reached.", may_have_run=False)
+def unreachable(fault: str = "") -> Outcome:
+    message = f"The backend could not be reached: {fault}." if fault else "The backend could not be reached."
+    return failure(Kind.TRANSIENT, message, may_have_run=False, cause=fault or None)
 
 
 def is_session_lost(error: BaseException, exchange: Exchange) -> bool:
     """The protocol says 404. Many servers on the TypeScript SDK say 400, with code -32000."""
-    bent = exchange.in_session and exchange.status == 400 and getattr(error, "code", None) == -32000
-    return bent or isinstance(error, SessionNotFoundError)
+    is_typescript_form = exchange.in_session and exchange.status == 400 and getattr(error, "code", None) == -32000
+    return is_typescript_form or isinstance(error, SessionNotFoundError)
 
 
 def casts_doubt(error: Exception, exchange: Exchange) -> bool:

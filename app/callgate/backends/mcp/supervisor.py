@@ -116,6 +116,8 @@ def _explain(error: BaseException, exchange: Exchange) -> str:
         return str(error)
     if isinstance(error, TimeoutError):
         return f"The server did not answer within {ANSWER_S} s."
+    if exchange.connect_fault:
+        return f"The server could not be reached: {exchange.connect_fault}."
     if exchange.status and exchange.status >= 300:
         return f"The server answered HTTP {exchange.status}. Check `url` and `headers`."
     if isinstance(error, ConnectionClosedError):
