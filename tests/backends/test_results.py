@@ -9,6 +9,7 @@ from callgate.backends.base import Attempt
 from callgate.backends.http.messages import Request, Response
 from callgate.backends.http.results import outcome_of
 from callgate.config.policy import Policy
+from tests.support.gateways import call
 
 JSON = "application/json"
 PNG = b"\x89PNG\r\n\x1a\n\0\0"
@@ -71,3 +72,11 @@ def test_any_other_file_is_a_resource_block(body, content_type):
     assert json.loads(outcome.result) == {"media_type": media_type, "bytes": len(body)}
     assert (block["type"], block["resource"]["mimeType"]) == ("resource", media_type)
     assert base64.b64decode(block["resource"]["blob"]) == body
+
+
+async def test_downloads_leave_the_breaker_closed_and_are_replayed_whole(start, backend):
+    gateway = await start(backends=backend.config())
+    step = {"status": 201, "body": "%PDF-1.4", "type": "application/pdf"}
+    answers = [await gateway.one(call(key, "write", step) | {"idempotency_key": key}) for key in "abcdefga"]
+    assert [answer["result"] for answer in answers] == [{"media_type": "application/pdf", "bytes": 8}] * 8
+    assert (answers[-1]["replayed"], answers[-1]["content"]) == (True, answers[0]["content"])
