@@ -52,12 +52,16 @@ class Importer:
 
     def verify(self, offers: Sequence[Offer]) -> None:
         """Raises `ConfigError` for an override that names no tool. Past start-up, it is only listed as skipped."""
-        if strays := self._strays(self._publish(offers)):
-            raise ConfigError(self._source.fault((*self._place, name), cause) for name, cause in strays.items())
+        if faults := self._unmatched_overrides(self._publish(offers)):
+            raise ConfigError(self._source.fault((*self._place, name), cause) for name, cause in faults.items())
 
     def catalog(self, offers: Sequence[Offer]) -> Catalog:
         published = self._publish(offers)
-        operations, skipped, seen = [], self._strays(published) | self._idle_patterns(published), Counter[str]()
+        operations, skipped, seen = (
+            [],
+            self._unmatched_overrides(published) | self._unmatched_patterns(published),
+            Counter[str](),
+        )
         for offer in offers:
             name = published[offer.name]
             if not self._is_chosen(offer.name, name):
@@ -78,7 +82,7 @@ class Importer:
     def _is_chosen(self, *names: str) -> bool:
         return _matches(names, self._section.include) and not _matches(names, self._section.exclude)
 
-    def _idle_patterns(self, published: dict[str, str]) -> dict[str, str]:
+    def _unmatched_patterns(self, published: dict[str, str]) -> dict[str, str]:
         """A misspelt `exclude` would leave a tool exposed without a word."""
         names = {*published, *published.values()}
         return {
@@ -102,22 +106,22 @@ class Importer:
             raise Unusable("is described with a value that JSON cannot hold, such as infinity") from None
         return operation
 
-    def _strays(self, published: dict[str, str]) -> dict[str, str]:
+    def _unmatched_overrides(self, published: dict[str, str]) -> dict[str, str]:
         overrides, known = self._section.tools, {*published, *published.values()}
-        strays = {}
+        faults = {}
         for name in overrides:
             if name not in known:
                 near = get_close_matches(name, known, n=1)
                 fix = f"Did you mean `{near[0]}`?" if near else "Correct or remove it"
-                strays[name] = f"is configured, but is no tool of this backend. {fix}"
+                faults[name] = f"is configured, but is no tool of this backend. {fix}"
             elif (other := published.get(name, name)) != name and other in overrides:
-                strays[name] = f"is the same tool as `{other}`, whose settings are used. Merge the two"
-        return strays
+                faults[name] = f"is the same tool as `{other}`, whose settings are used. Merge the two"
+        return faults
 
 
 def publish(names: Sequence[str], prefix: str) -> dict[str, str]:
     """The published name of each. One that lost what set it apart on the way ends in a digest of the original."""
-    fitted = {name: _fit(prefix + name) for name in names}
+    fitted = {name: _legal_name(prefix + name) for name in names}
     uses = Counter(fitted.values())
 
     def distinct(name: str, fit: str) -> str:
@@ -133,7 +137,7 @@ def _matches(names: Collection[str], patterns: Sequence[str]) -> bool:
     return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns for name in names)
 
 
-def _fit(name: str) -> str:
+def _legal_name(name: str) -> str:
     name = re.sub(r"[^A-Za-z0-9_-]+", "_", name)
     return name if re.match(r"[A-Za-z_]", name) else f"_{name}"
 

@@ -20,9 +20,9 @@ _MAX_VALUES = 1_000_000
 _TEXT_KEYS = {"api_key", "bind", "command", "env", "headers", "password", "query"}
 
 _URL = "http://unset.invalid"
-_STARTS = {"base_url": _URL, "url": _URL, "spec": _URL, "proxy": _URL, "redis_url": "redis://unset.invalid"}
-_WHOLES = {"rate_limit": "100/s", "max_concurrency": "100", "lease_ms": "10000", "log_level": "info"}
-_WHOLES |= {"log_format": "json", "method": "POST", "encoding": "json"}
+_URL_PLACEHOLDERS = {"base_url": _URL, "url": _URL, "spec": _URL, "proxy": _URL, "redis_url": "redis://unset.invalid"}
+_VALUE_PLACEHOLDERS = {"rate_limit": "100/s", "max_concurrency": "100", "lease_ms": "10000", "log_level": "info"}
+_VALUE_PLACEHOLDERS |= {"log_format": "json", "method": "POST", "encoding": "json"}
 
 
 class Expansion:
@@ -74,7 +74,7 @@ class Expansion:
             return value
         elif self._offline:
             self.unset.add(name)
-            return _stand_in(match, place)
+            return _placeholder(match, place)
         else:
             self._fault(place, f"the variable {name} is not set. Set it, or write ${{{name}:-default}}")
         return ""
@@ -83,14 +83,14 @@ class Expansion:
         self.faults.append(self._source.fault(place, cause))
 
 
-def _stand_in(variable: re.Match[str], place: Place) -> str:
+def _placeholder(variable: re.Match[str], place: Place) -> str:
     """A value of the right shape for a variable that is not set."""
     key = str(place[-1])
     if "api_key" in place:
         return variable[2]  # keys must differ
-    if key in _STARTS and variable.start() == 0:
-        return _STARTS[key]
-    return _WHOLES.get(key, "1") if variable[0] == variable.string else "1"
+    if key in _URL_PLACEHOLDERS and variable.start() == 0:
+        return _URL_PLACEHOLDERS[key]
+    return _VALUE_PLACEHOLDERS.get(key, "1") if variable[0] == variable.string else "1"
 
 
 def overrides() -> dict[Place, Any]:

@@ -28,7 +28,7 @@ class Source:
     variables: frozenset[str] = frozenset()
     """The values that came from the environment."""
     unset: frozenset[str] = frozenset()
-    """The names of the variables that got a stand-in, in an offline check."""
+    """The names of the variables that got a placeholder, in an offline check."""
 
     @property
     def folder(self) -> Path:

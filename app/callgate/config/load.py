@@ -16,7 +16,7 @@ from callgate.config.schema import Config
 
 
 def load_config(source: str | os.PathLike[str] | Mapping[str, Any], *, offline: bool = False) -> Config:
-    """Read a file, or a mapping of the same shape. With `offline`, a missing variable gets a stand-in value."""
+    """Read a file, or a mapping of the same shape. With `offline`, a missing variable gets a placeholder value."""
     origin = Source(document=source) if isinstance(source, Mapping) else document.read(Path(source))
     if not isinstance(origin.document, Mapping):
         raise origin.error((), "holds no settings. Start with a `backends:` section")

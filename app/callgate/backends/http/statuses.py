@@ -8,12 +8,12 @@ from callgate.backends.base import Attempt
 from callgate.model import Error, Kind
 
 
-def status_error(status: int, attempt: Attempt, words: str = "", retry_after: str | None = None) -> Error:
-    """`words` is the answer's body. Only a refusal's is passed on: a crash's may hold a traceback or an address."""
+def status_error(status: int, attempt: Attempt, detail: str = "", retry_after: str | None = None) -> Error:
+    """`detail` is the answer's body. Only a refusal's is passed on: a crash's may hold a traceback or an address."""
     not_run = status in attempt.policy.not_run_statuses
     kind, message = _meaning(status, attempt, not_run)
-    if kind is Kind.TOOL_ERROR and words.strip():
-        message = f"{message[:-1]}: {words.strip()}"
+    if kind is Kind.TOOL_ERROR and detail.strip():
+        message = f"{message[:-1]}: {detail.strip()}"
     return Error(kind, message, not not_run, status, _wait_ms(retry_after) if retry_after else None)
 
 

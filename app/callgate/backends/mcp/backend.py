@@ -14,8 +14,8 @@ from callgate.backends.http.encoding import header_value
 from callgate.backends.http.tls import ssl_context
 from callgate.backends.imports import Importer, Offer
 from callgate.backends.mcp import KEY_META, http, outcomes, stdio
+from callgate.backends.mcp.connection import Connection
 from callgate.backends.mcp.exchange import Exchange
-from callgate.backends.mcp.link import Link
 from callgate.backends.mcp.listing import Listing
 from callgate.backends.mcp.supervisor import Supervisor
 from callgate.config import Config
@@ -74,10 +74,10 @@ class McpBackend(Backend):
         if self._task:
             await stop(self._task, again_s=_CLOSE_S)
 
-    def _connect(self, link: Link) -> Transport:
+    def _connect(self, connection: Connection) -> Transport:
         if self._address:
-            return http.connect(self._address, link)
-        return stdio.connect(self._section, self.config.source, link)
+            return http.connect(self._address, connection)
+        return stdio.connect(self._section, self.config.source, connection)
 
     def _offers(self, listing: Listing) -> list[Offer]:
         usable = [Offer(tool.name, partial(self._operation, tool)) for tool in listing.tools]
@@ -95,8 +95,8 @@ class McpBackend(Backend):
         return partial(at_arms_length, partial(self._send, tool, arguments, headers))
 
     async def _send(self, tool: str, arguments: dict[str, Any], headers: dict[str, str], attempt: Attempt) -> Outcome:
-        patience_s = min(_RECONNECT_S, attempt.policy.timeout_ms / 2000)
-        if not (link := await self._supervisor.link(patience_s)):
+        max_wait_s = min(_RECONNECT_S, attempt.policy.timeout_ms / 2000)
+        if not (connection := await self._supervisor.connection(max_wait_s)):
             return outcomes.unreachable()
         key = {KEY_META: attempt.idempotency_key} if attempt.idempotency_key else {}
         exchange = Exchange(
@@ -105,7 +105,7 @@ class McpBackend(Backend):
             meta={**attempt.trace, **key},
             before_send=partial(_mark_sent, attempt, asyncio.current_task()),
         )
-        return await link.call(tool, arguments, exchange, attempt)
+        return await connection.call(tool, arguments, exchange, attempt)
 
 
 def _mark_sent(attempt: Attempt, sender: asyncio.Task[Any] | None) -> None:

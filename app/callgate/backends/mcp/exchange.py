@@ -10,10 +10,10 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Self
 
-_FAREWELL_S = 2
+_CANCEL_NOTICE_S = 2
 
 
-class Down(Exception):
+class ServerDown(Exception):
     """The server cannot be used now. The text says why, and holds no secret."""
 
 
@@ -55,7 +55,7 @@ class Exchange:
             CURRENT.reset(token)
 
     @asynccontextmanager
-    async def wanted(self) -> AsyncIterator[None]:
+    async def until_abandoned(self) -> AsyncIterator[None]:
         """Raises TimeoutError out of a wait that goes on after `abandon`."""
         async with asyncio.timeout_at(self._deadline) as timer:
             self._timers.add(timer)
@@ -66,7 +66,7 @@ class Exchange:
 
     def abandon(self) -> None:
         """Leave just time to tell the server. A legacy one never answers a cancelled call, nor closes its stream."""
-        self._deadline = asyncio.get_running_loop().time() + _FAREWELL_S
+        self._deadline = asyncio.get_running_loop().time() + _CANCEL_NOTICE_S
         for timer in self._timers:
             timer.reschedule(self._deadline)
 

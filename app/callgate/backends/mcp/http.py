@@ -14,8 +14,8 @@ from mcp.client.streamable_http import MCP_SESSION_ID, streamable_http_client
 from callgate.backends.base import Withdrawn
 from callgate.backends.http import tls
 from callgate.backends.http.connector import Unreachable
+from callgate.backends.mcp.connection import Connection
 from callgate.backends.mcp.exchange import CURRENT, Exchange
-from callgate.backends.mcp.link import Link
 from callgate.backends.values import repair_text
 
 _CONNECT_S = 10
@@ -35,8 +35,8 @@ class Address:
 
 
 @asynccontextmanager
-async def connect(address: Address, link: Link) -> AsyncIterator[TransportStreams]:
-    limit = link.max_message_bytes
+async def connect(address: Address, connection: Connection) -> AsyncIterator[TransportStreams]:
+    limit = connection.max_message_bytes
     async with (
         httpx2.AsyncClient(
             transport=_Transport(address, limit),
@@ -94,7 +94,10 @@ class _Transport(httpx2.AsyncHTTPTransport):
 
         request.extensions = {**request.extensions, "trace": on_step}
         try:
-            async with exchange.wanted(), asyncio.timeout(_END_SESSION_S if request.method == "DELETE" else None):
+            async with (
+                exchange.until_abandoned(),
+                asyncio.timeout(_END_SESSION_S if request.method == "DELETE" else None),
+            ):
                 response = await super().handle_async_request(request)
         except Withdrawn:  # the SDK ends the whole connection for any error but its HTTP client's
             raise httpx2.ConnectError("withdrawn") from None
@@ -144,7 +147,7 @@ class _Body(httpx2.AsyncByteStream):
 
     async def _next(self, chunks: AsyncIterator[bytes]) -> bytes | None:
         try:
-            async with self._exchange.wanted():
+            async with self._exchange.until_abandoned():
                 return await anext(chunks, None)
         except TimeoutError:
             raise httpx2.ReadTimeout("abandoned") from None

@@ -11,7 +11,7 @@ from mcp_types.methods import validate_server_result
 from pydantic import ValidationError
 from pydantic_core import to_json
 
-from callgate.backends.mcp.exchange import Down
+from callgate.backends.mcp.exchange import ServerDown
 
 MAX_PAGES = 1000
 
@@ -29,7 +29,7 @@ class Listing:
         while page:
             self.tools += page.tools
             if self._size > max_bytes or (page.next_cursor and pages >= MAX_PAGES) or pages > MAX_PAGES:
-                raise Down(f"The server's list of tools is over {MAX_PAGES} pages or {max_bytes} bytes.")
+                raise ServerDown(f"The server's list of tools is over {MAX_PAGES} pages or {max_bytes} bytes.")
             page, pages = await self._page_at(page.next_cursor, session), pages + 1
 
     async def _page_at(self, cursor: str | None, session: ClientSession) -> types.ListToolsResult | None:
@@ -58,7 +58,7 @@ class Listing:
             return page
         kept = []
         for tool in map(_with_complete_schemas, page["tools"]):
-            if reason := _flaw(tool, page, version):
+            if reason := _why_unusable(tool, page, version):
                 self.unusable[str(tool.get("name") if isinstance(tool, dict) else None)] = reason
             else:
                 kept.append(tool)
@@ -75,7 +75,7 @@ def _with_complete_schemas(tool: Any) -> Any:
     return tool | {"inputSchema": schema, "outputSchema": tool.get("outputSchema") or None}
 
 
-def _flaw(tool: Any, page: dict[str, Any], version: str) -> str | None:
+def _why_unusable(tool: Any, page: dict[str, Any], version: str) -> str | None:
     try:
         validate_server_result("tools/list", version, page | {"tools": [tool]})
     except ValidationError as error:

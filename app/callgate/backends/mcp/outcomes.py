@@ -29,8 +29,8 @@ def of_result(result: dict[str, Any], limit: int) -> Outcome:
     if max(len(value), len(content)) > limit:
         return too_large(limit)
     if result.get("isError"):
-        words = text or ("The tool gave no reason." if structured is None else value.decode())
-        return Outcome(error=Error(Kind.TOOL_ERROR, words, may_have_run=True), content=content)
+        detail = text or ("The tool gave no reason." if structured is None else value.decode())
+        return Outcome(error=Error(Kind.TOOL_ERROR, detail, may_have_run=True), content=content)
     return Outcome(value, content=content)
 
 
@@ -46,9 +46,9 @@ def of_error(error: Exception, exchange: Exchange, attempt: Attempt) -> Outcome:
     if exchange.status == 400 and error.code == types.HEADER_MISMATCH:
         return failure(Kind.TRANSIENT, "The tool's definition has just changed.", may_have_run=False)
     if exchange.status and exchange.status >= 300:
-        is_stand_in = error.code == types.INTERNAL_ERROR or isinstance(error, ConnectionClosedError)
-        words = "" if is_stand_in else error.message
-        return Outcome(error=status_error(exchange.status, attempt, words, exchange.retry_after))
+        is_from_sdk = error.code == types.INTERNAL_ERROR or isinstance(error, ConnectionClosedError)
+        detail = "" if is_from_sdk else error.message
+        return Outcome(error=status_error(exchange.status, attempt, detail, exchange.retry_after))
     if isinstance(error.__cause__, httpx2.DecodingError):
         return _unreadable(error.__cause__)
     if isinstance(error, ConnectionClosedError):
@@ -70,7 +70,7 @@ def is_session_lost(error: BaseException, exchange: Exchange) -> bool:
     return is_typescript_form or isinstance(error, SessionNotFoundError)
 
 
-def casts_doubt(error: Exception, exchange: Exchange) -> bool:
+def needs_relisting(error: Exception, exchange: Exchange) -> bool:
     """Whether the server may be gone, or its tools no longer be as listed."""
     refused = isinstance(error, MCPError) and error.code in _REFUSALS
     return refused or isinstance(error, ConnectionClosedError) or exchange.status in (400, 404)

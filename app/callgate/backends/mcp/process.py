@@ -13,8 +13,8 @@ from pathlib import Path
 _GRACE_S = 1
 
 # Leads the server's process group, and reads a pipe that only the worker holds. However the worker dies, the kernel
-# closes that pipe. As the guard is reaped last, the group's id cannot pass to a stranger while it is still signalled.
-_GUARD = ("/bin/sh", "-c", f"trap '' TERM; read _; kill -TERM 0; sleep {_GRACE_S}; kill -KILL 0")
+# closes that pipe. It is reaped last, so the group's id cannot pass to another process while it is still signalled.
+_WATCHDOG = ("/bin/sh", "-c", f"trap '' TERM; read _; kill -TERM 0; sleep {_GRACE_S}; kill -KILL 0")
 
 
 class Process:
@@ -23,7 +23,7 @@ class Process:
     def __init__(self, command: Sequence[str], env: Mapping[str, str], cwd: Path) -> None:
         """Raises OSError or ValueError."""
         pipe, quiet = subprocess.PIPE, subprocess.DEVNULL
-        self._guard = subprocess.Popen(_GUARD, stdin=pipe, stdout=quiet, stderr=quiet, env={}, process_group=0)
+        self._watchdog = subprocess.Popen(_WATCHDOG, stdin=pipe, stdout=quiet, stderr=quiet, env={}, process_group=0)
         try:
             self.server = subprocess.Popen(
                 [_find(command[0], env), *command[1:]],
@@ -33,7 +33,7 @@ class Process:
                 bufsize=0,
                 env=env,
                 cwd=cwd,
-                process_group=self._guard.pid,
+                process_group=self._watchdog.pid,
             )
         except BaseException:
             self._end_group()
@@ -46,27 +46,27 @@ class Process:
     async def stop(self) -> int | None:
         """To be called once its input is closed. Gives its exit status if it needed no signal."""
         try:
-            if (status := await self._grace()) is None:
+            if (status := await self._wait_for_exit()) is None:
                 self._signal(signal.SIGTERM)
-                await self._grace()
+                await self._wait_for_exit()
             return status
         finally:
             self._end_group()
             self.server.kill()  # it may have left the group
-            await self._grace()
+            await self._wait_for_exit()
 
-    async def _grace(self) -> int | None:
+    async def _wait_for_exit(self) -> int | None:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self.exit(0.01), _GRACE_S)
         return self.server.returncode
 
     def _end_group(self) -> None:
         self._signal(signal.SIGKILL)
-        self._guard.communicate()
+        self._watchdog.communicate()
 
     def _signal(self, number: int) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._guard.pid, number)
+            os.killpg(self._watchdog.pid, number)
 
 
 def _find(program: str, env: Mapping[str, str]) -> str:

@@ -13,43 +13,45 @@ from mcp.client._transport import TransportStreams
 from mcp.client.stdio import get_default_environment
 from mcp.shared.message import SessionMessage
 
-from callgate.backends.mcp.exchange import CURRENT, Down
-from callgate.backends.mcp.link import Link
+from callgate.backends.mcp.connection import Connection
+from callgate.backends.mcp.exchange import CURRENT, ServerDown
 from callgate.backends.mcp.process import Process
 from callgate.backends.values import repair_text
 from callgate.config.backends import McpConfig
 from callgate.config.faults import Source
 
 _STDERR_BYTES = 65_536
-_LAST_WORDS = 300
+_MAX_ERROR_CHARS = 300
 _MIN_SECRET = 6
 _ENDED = "The server closed its output."
 
 
 @contextlib.asynccontextmanager
-async def connect(section: McpConfig, source: Source, link: Link) -> AsyncIterator[TransportStreams]:
+async def connect(section: McpConfig, source: Source, connection: Connection) -> AsyncIterator[TransportStreams]:
     process = _start(section, source)
     server, stderr = process.server, bytearray()
     deliver, inbox = anyio.create_memory_object_stream[SessionMessage | Exception]()
 
     async def explain_exit() -> None:
         status = await process.stop()
-        if status is not None and (link.lost == _ENDED or (status and not link.lost)):  # and not because it was told to
+        if status is not None and (
+            connection.lost == _ENDED or (status and not connection.lost)
+        ):  # and not because it was told to
             # Once it has been given calls, what it prints may hold their arguments.
-            words = "" if link.was_ready else _last_words(stderr, section, source)
-            link.lost = f"The server's process ended with status {status}. {words}".strip()
+            detail = "" if connection.was_ready else _last_error_line(stderr, section, source)
+            connection.lost = f"The server's process ended with status {status}. {detail}".strip()
 
     async with contextlib.AsyncExitStack() as stack:  # unwinds from the bottom: input first, output last
         pipes = stack.enter_context(contextlib.ExitStack())
         stack.push_async_callback(explain_exit)
-        output = await _reader(server.stdout, link.max_message_bytes, pipes)
+        output = await _reader(server.stdout, connection.max_message_bytes, pipes)
         errors = await _reader(server.stderr, _STDERR_BYTES, pipes)
         pipes.callback(asyncio.create_task(_keep_tail(errors, stderr)).cancel)
-        reading = asyncio.create_task(_read(output, deliver, link))
+        reading = asyncio.create_task(_read(output, deliver, connection))
         stack.callback(reading.cancel)
-        stack.callback(asyncio.create_task(_on_exit(process, reading, link)).cancel)
-        outbox = await stack.enter_async_context(await _Outbox.open(server.stdin))
-        yield stack.enter_context(inbox), outbox
+        stack.callback(asyncio.create_task(_on_exit(process, reading, connection)).cancel)
+        writer = await stack.enter_async_context(await _PipeWriter.open(server.stdin))
+        yield stack.enter_context(inbox), writer
 
 
 def _start(section: McpConfig, source: Source) -> Process:
@@ -57,12 +59,14 @@ def _start(section: McpConfig, source: Source) -> Process:
     cwd = source.folder / (section.cwd or "")
     program, *arguments = section.command
     if not cwd.is_dir():
-        raise Down("The server's `cwd` is not a folder.")
+        raise ServerDown("The server's `cwd` is not a folder.")
     try:
         program = str(source.folder / program) if "/" in program else program
         return Process([program, *arguments], get_default_environment() | section.env, cwd)
     except (OSError, ValueError) as error:
-        raise Down(f"The server's `command` could not be started: {getattr(error, 'strerror', error)}.") from error
+        raise ServerDown(
+            f"The server's `command` could not be started: {getattr(error, 'strerror', error)}."
+        ) from error
 
 
 async def _reader(pipe: IO[bytes] | None, limit: int, stack: contextlib.ExitStack) -> asyncio.StreamReader:
@@ -75,7 +79,7 @@ async def _reader(pipe: IO[bytes] | None, limit: int, stack: contextlib.ExitStac
 
 
 async def _read(
-    output: asyncio.StreamReader, deliver: MemoryObjectSendStream[SessionMessage | Exception], link: Link
+    output: asyncio.StreamReader, deliver: MemoryObjectSendStream[SessionMessage | Exception], connection: Connection
 ) -> None:
     with deliver, contextlib.suppress(anyio.BrokenResourceError):
         try:
@@ -83,9 +87,9 @@ async def _read(
                 if message := _parse(repair_text(line).decode("utf-8-sig")):
                     await deliver.send(SessionMessage(message))
         except ValueError:  # whose answer it was cannot be known, and the line may never end
-            link.overflowed = True
-            link.lose(f"The server wrote a line of over {link.max_message_bytes} bytes.")
-        link.lose(_ENDED)
+            connection.overflowed = True
+            connection.lose(f"The server wrote a line of over {connection.max_message_bytes} bytes.")
+        connection.lose(_ENDED)
 
 
 def _parse(line: str) -> types.JSONRPCMessage | None:
@@ -100,11 +104,11 @@ def _parse(line: str) -> types.JSONRPCMessage | None:
     return None
 
 
-async def _on_exit(process: Process, reading: asyncio.Task[None], link: Link) -> None:
+async def _on_exit(process: Process, reading: asyncio.Task[None], connection: Connection) -> None:
     """Its output does not end with it if a child of its own still holds the pipe."""
     await process.exit(0.5)
     await asyncio.sleep(0.5)  # for what it wrote last
-    link.lose(_ENDED)
+    connection.lose(_ENDED)
     reading.cancel()
 
 
@@ -114,22 +118,22 @@ async def _keep_tail(stream: asyncio.StreamReader, tail: bytearray) -> None:
         del tail[:-_STDERR_BYTES]
 
 
-def _last_words(stderr: bytearray, section: McpConfig, source: Source) -> str:
+def _last_error_line(stderr: bytearray, section: McpConfig, source: Source) -> str:
     text = stderr.decode(errors="replace")
     arguments = (argument.rpartition("=")[2] for argument in section.command or ())
     for secret in sorted({*source.variables, *section.env.values(), *arguments}, key=len, reverse=True):
         if len(secret) >= _MIN_SECRET:
             text = text.replace(secret, "[redacted]")
     line = text.strip().rpartition("\n")[2]
-    return f"It said: {line[:_LAST_WORDS]!r}" if line else ""
+    return f"It said: {line[:_MAX_ERROR_CHARS]!r}" if line else ""
 
 
-class _Outbox:
+class _PipeWriter:
     """Writes in the sender's own task, so a call that is cancelled while the pipe is full is never sent."""
 
     def __init__(self, writer: asyncio.StreamWriter) -> None:
         self._writer = writer
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     @classmethod
     async def open(cls, pipe: IO[bytes] | None) -> Self:
@@ -144,7 +148,7 @@ class _Outbox:
             if exchange.sent:
                 self._write(line)
             return
-        async with self._turn:
+        async with self._lock:
             with contextlib.suppress(ConnectionError):
                 await self._writer.drain()
             if not self._writer.is_closing():

@@ -9,8 +9,8 @@ from mcp.client._transport import Transport
 from mcp.shared.exceptions import ConnectionClosedError
 
 from callgate.backends.imports import pauses
-from callgate.backends.mcp.exchange import Down, Exchange
-from callgate.backends.mcp.link import Link
+from callgate.backends.mcp.connection import Connection
+from callgate.backends.mcp.exchange import Exchange, ServerDown
 from callgate.backends.mcp.listing import Listing
 from callgate.backends.mcp.outcomes import is_session_lost
 from callgate.tasks import wait_for_event
@@ -24,28 +24,28 @@ _STEADY_S = 5
 
 
 class Supervisor:
-    def __init__(self, connect: Callable[[Link], Transport], modes: Sequence[str], max_result_bytes: int) -> None:
+    def __init__(self, connect: Callable[[Connection], Transport], modes: Sequence[str], max_result_bytes: int) -> None:
         """`modes` are the SDK's ways of greeting a server. Each gets a connection of its own, until one works."""
         self._connect = connect
         self._modes = modes
         self._max_result_bytes = max_result_bytes
         self._problem: str | None = "The server has not answered yet."
-        self._link: Link | None = None
-        self._settled = asyncio.Event()
+        self._connection: Connection | None = None
+        self._tried = asyncio.Event()
 
     @property
     def problem(self) -> str | None:
-        return (self._link.lost if self._link else None) or self._problem
+        return (self._connection.lost if self._connection else None) or self._problem
 
     async def next_try(self, seconds: float) -> None:
         """Wait at most this long for the next try at connecting to succeed or fail."""
-        await wait_for_event(self._settled, seconds)
+        await wait_for_event(self._tried, seconds)
 
-    async def link(self, patience_s: float) -> Link | None:
+    async def connection(self, max_wait_s: float) -> Connection | None:
         """The connection that takes calls. One that was just lost is usually replaced in a moment, so wait for that."""
-        if self._link and self._link.lost:
-            await self.next_try(patience_s)
-        return self._link
+        if self._connection and self._connection.lost:
+            await self.next_try(max_wait_s)
+        return self._connection
 
     async def run(self, listed: Callable[[Listing], None]) -> None:
         waits = pauses()
@@ -59,60 +59,60 @@ class Supervisor:
         """Whether a connection was made, and has now ended."""
         problem = None
         for mode in self._modes:
-            link, handshake = Link(mode, self._max_result_bytes), Exchange()
+            connection, handshake = Connection(mode, self._max_result_bytes), Exchange()
             try:
                 with handshake.current():
-                    await self._serve(link, listed)
+                    await self._serve(connection, listed)
             except Exception as error:
-                link.lose(_explain(error, handshake))
-            if link.was_ready:
+                connection.lose(_explain(error, handshake))
+            if connection.was_ready:
                 return True
-            problem = problem or link.lost
-        self._settle(None, problem)
+            problem = problem or connection.lost
+        self._end_try(None, problem)
         return False
 
-    async def _serve(self, link: Link, listed: Callable[[Listing], None]) -> None:
-        async with asyncio.timeout(ANSWER_S) as handshake, link.open(self._connect(link)):
+    async def _serve(self, connection: Connection, listed: Callable[[Listing], None]) -> None:
+        async with asyncio.timeout(ANSWER_S) as handshake, connection.open(self._connect(connection)):
             handshake.reschedule(None)
             waits = pauses()
-            while not link.lost:
-                if listing := await self._list(link):
+            while not connection.lost:
+                if listing := await self._list(connection):
                     listed(listing)
-                    self._settle(link, None)
+                    self._end_try(connection, None)
                     waits = pauses()
                     await asyncio.sleep(_RELIST_GAP_S)  # a server may announce a change with every list
-                    await wait_for_event(link.stale, _RELIST_S)
-                elif not link.lost:
+                    await wait_for_event(connection.stale, _RELIST_S)
+                elif not connection.lost:
                     await asyncio.sleep(next(waits))
 
-    async def _list(self, link: Link) -> Listing | None:
+    async def _list(self, connection: Connection) -> Listing | None:
         """A failure ends only a connection that is of no use: ending it would cut off the calls that are running."""
-        exchange, earlier_calls = Exchange(), list(link.calls)
+        exchange, earlier_calls = Exchange(), list(connection.calls)
         try:
             with exchange.current():
                 async with asyncio.timeout(ANSWER_S):
-                    return await link.list_tools()
-        except (Down, MCPError, TimeoutError, ValueError) as error:
+                    return await connection.list_tools()
+        except (ServerDown, MCPError, TimeoutError, ValueError) as error:
             self._problem = _explain(error, exchange)
             # A server that does one thing at a time is only busy while somebody still waits for an earlier call.
             is_hung = isinstance(error, TimeoutError) and all(call.done() for call in earlier_calls)
-            if is_hung or not link.was_ready or is_session_lost(error, exchange) or exchange.status in (400, 404):
-                link.lose(self._problem)
+            if is_hung or not connection.was_ready or is_session_lost(error, exchange) or exchange.status in (400, 404):
+                connection.lose(self._problem)
             return None
         finally:
             exchange.abandon()
 
-    def _settle(self, link: Link | None, problem: str | None) -> None:
-        self._link, self._problem = link, problem
-        self._settled.set()
-        self._settled = asyncio.Event()
+    def _end_try(self, connection: Connection | None, problem: str | None) -> None:
+        self._connection, self._problem = connection, problem
+        self._tried.set()
+        self._tried = asyncio.Event()
 
 
 def _explain(error: BaseException, exchange: Exchange) -> str:
     """Never the error's own text, which may hold an address or a credential."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
-    if isinstance(error, Down):
+    if isinstance(error, ServerDown):
         return str(error)
     if isinstance(error, TimeoutError):
         return f"The server did not answer within {ANSWER_S} s."

@@ -20,14 +20,14 @@ from callgate.backends.mcp.listing import Listing
 from callgate.model import Outcome
 
 _MIN_MESSAGE_BYTES = 16 * 1024 * 1024
-_SETTLE_S = 1
+_LAST_ANSWERS_S = 1
 
 
-class _AsSent(RootModel[dict[str, Any]]):
+class _RawResult(RootModel[dict[str, Any]]):
     """The SDK's own result type would drop the members of a block that it does not know."""
 
 
-class Link:
+class Connection:
     def __init__(self, mode: str, max_result_bytes: int) -> None:
         self._mode = mode
         self._max_result_bytes = max_result_bytes
@@ -65,7 +65,7 @@ class Link:
             try:
                 yield
                 if self.calls:  # the server may be about to say that they did not run
-                    await asyncio.wait(self.calls, timeout=_SETTLE_S)
+                    await asyncio.wait(self.calls, timeout=_LAST_ANSWERS_S)
             finally:
                 self._session = None
                 listening.cancel()
@@ -85,7 +85,7 @@ class Link:
         self.calls.add(ended := asyncio.get_running_loop().create_future())
         try:
             with exchange.current():  # `Client.call_tool` would send some calls again by itself
-                result = await self._session.send_request(request, _AsSent)
+                result = await self._session.send_request(request, _RawResult)
         except (MCPError, ValueError, Withdrawn) as error:
             return self._failure(error, exchange, attempt)
         except asyncio.CancelledError:
@@ -102,7 +102,7 @@ class Link:
             return too_large(self._max_result_bytes)
         if outcomes.is_session_lost(error, exchange):
             self.lose("The server has ended the session.")
-        elif outcomes.casts_doubt(error, exchange):
+        elif outcomes.needs_relisting(error, exchange):
             self.stale.set()
         return outcomes.of_error(error, exchange, attempt)
 
