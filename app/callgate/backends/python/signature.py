@@ -24,6 +24,11 @@ _MAX_FAULT_CHARS = 300
 _COLLECTIONS = ("list", "tuple", "set", "frozenset", "deque", "dict", "frozendict", "ordered-dict", "counter")
 _OWN_NAMES = {"callgate": SimpleNamespace(CallContext=CallContext), "CallContext": CallContext}
 """Known in a type hint even if the module imports them only under `TYPE_CHECKING`."""
+_UNEVALUATED: dict[str, Any] = {}
+if sys.version_info >= (3, 14):  # hints are evaluated when they are read, and one unknown name would fail them all
+    from annotationlib import Format
+
+    _UNEVALUATED["annotation_format"] = Format.FORWARDREF
 
 
 class Signature:
@@ -37,7 +42,7 @@ class Signature:
         # What a partial has bound may be a connection or a secret, so it is neither shown nor open to change.
         bound = {name for partial in partials for name in partial.keywords}
         leading = [value for partial in reversed(partials) for value in partial.args]
-        declared = inspect.signature(functools.partial(innermost, *leading)).parameters.values()
+        declared = inspect.signature(functools.partial(innermost, *leading), **_UNEVALUATED).parameters.values()
         parameters = [_with_resolved_hint(it, inner) for it in declared if it.name not in bound]
         self.context_names = [it.name for it in parameters if CallContext in _alternatives(it.annotation)]
         self._hidden = bound.union(self.context_names)
