@@ -62,7 +62,7 @@ class _Endpoint:
     def request(self, arguments: dict[str, Any], context: Mapping[str, str]) -> Request:
         method, path = self._tool.method, self._path.fill(context, arguments, path_value)
         query = [(escape(name), escape(it.fill(context, arguments, query_value))) for name, it in self._query.items()]
-        rest = {name: value for name, value in arguments.items() if name not in self._named}
+        rest = {name: it for name, it in arguments.items() if name not in self._named} if self._named else arguments
         if method in ("GET", "HEAD", "DELETE"):
             free = (name for name in rest if name.partition("[")[0] not in self._query)
             return Request(

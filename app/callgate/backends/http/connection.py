@@ -12,7 +12,7 @@ from callgate.backends.http.connector import Unreachable
 from callgate.backends.http.messages import Response
 from callgate.backends.http.reader import ExchangeError, ResponseReader
 
-_SLICE_BYTES = 262_144
+_SLICE_BYTES = 65_536
 _FLUSH_S = 10
 
 T = TypeVar("T")
@@ -106,10 +106,12 @@ class Connection(asyncio.Protocol):
 
     def _write_slice(self) -> None:
         """Write a large request one slice per turn of the loop, so that an early answer is read in between."""
-        if self._unsent and not self._is_paused and self.is_open:
+        if not self._unsent or self._is_paused or not self.is_open:
+            return
+        if self.is_quiet():  # else read first: a write to a backend that has hung up would discard its answer
             piece, self._unsent = self._unsent[:_SLICE_BYTES], self._unsent[_SLICE_BYTES:] or None
             self._transport.write(piece)
-            self._loop.call_soon(self._write_slice)
+        self._loop.call_soon(self._write_slice)
 
     def _finish(self, exchange: Exchange[Any], result: Result) -> None:
         self._exchange = None

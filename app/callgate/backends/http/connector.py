@@ -62,17 +62,21 @@ class Connector:
         """A connection that is ready for a request. Raises `Unreachable`."""
         loop = asyncio.get_running_loop()
         hostname = (self._origin.raw_host or "").rstrip(".") if self._context else None
-        detail = "the proxy did not answer" if self._proxy else ""
+        is_handshaking = False
         try:
             async with asyncio.timeout(CONNECT_S):
                 sock = await self._open_socket()
                 if self._proxy and self._context:
                     await self._open_tunnel(sock)
-                detail = "the TLS handshake was not completed" if self._context else detail
+                is_handshaking = self._context is not None
                 _, connection = await loop.create_connection(
                     lambda: protocol(sock), sock=sock, ssl=self._context, server_hostname=hostname
                 )
         except OSError as error:  # which includes timeouts, failed lookups and TLS errors
+            if is_handshaking:
+                detail = "the TLS handshake timed out" if isinstance(error, TimeoutError) else tls.CLOSED_WITHOUT_ALERT
+            else:
+                detail = "the proxy did not answer" if self._proxy else ""
             raise Unreachable(error, detail) from error
         return connection
 

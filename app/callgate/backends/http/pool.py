@@ -32,6 +32,7 @@ from functools import lru_cache
 from typing import TypeVar
 
 from callgate.backends.base import Attempt
+from callgate.backends.http import tls
 from callgate.backends.http.connection import Connection, Result
 from callgate.backends.http.connector import Connector, Unreachable
 from callgate.backends.http.messages import Response
@@ -42,9 +43,9 @@ MAX_AGE_S = 25
 _WRITE_IDLE_S = 0.5  # servers count keep-alive in whole seconds, so hardly any closes before 1 s
 _READ_IDLE_S = 4  # most close at 5 s or later
 _SWEEP_S = 1
-_HUNG_S = 1
-_DOWN_S = 60
-_VERDICT_S = 0.1
+_HUNG_S = 1  # a connect that is cancelled after this long counts as failed
+_DOWN_S = 60  # how long a failed connect is reported
+_REFUSAL_S = 0.1  # what a server may need to check a client certificate
 
 T = TypeVar("T")
 
@@ -102,30 +103,30 @@ class Pool:
     # New connections
 
     async def _connect_and_send(self, request: bytes, attempt: Attempt, interpret: Callable[[Result], T]) -> T:
-        began = time.monotonic()
+        began, timeout_s = time.monotonic(), attempt.policy.timeout_ms / 1000
         try:
-            connection = await self._connect()
+            connection = await self._connect(timeout_s)
         except Unreachable as error:
             self._last_failure = time.monotonic(), error.detail
             return interpret(error)
         except asyncio.CancelledError:
             # A host that drops packets never fails a connect: the call's timeout comes first.
-            if time.monotonic() - began >= min(_HUNG_S, attempt.policy.timeout_ms / 2000):
+            if time.monotonic() - began >= min(_HUNG_S, timeout_s / 2):
                 self._last_failure = time.monotonic(), ""
             raise
         return await self._send_on(connection, request, attempt, interpret)
 
-    async def _connect(self) -> Connection:
+    async def _connect(self, timeout_s: float) -> Connection:
         connection = await self._connector.connect(self._new_connection)
         self._open.add(connection)
         connection.closed.add_done_callback(lambda _: self._open.discard(connection))
-        is_tls = connection.tls_version is not None
+        tls_version = connection.tls_version
         try:
-            if not self._is_accepted and connection.tls_version == "TLSv1.3":
-                await self._await_verdict(connection)
+            if tls_version == "TLSv1.3" and not self._is_accepted:
+                await self._wait_for_refusal(connection, timeout_s)
             if not connection.is_open:
-                detail = "the backend closed it after the TLS handshake; it may want another client certificate"
-                raise Unreachable(await asyncio.shield(connection.closed), detail if is_tls else "")
+                error = await asyncio.shield(connection.closed)
+                raise Unreachable(error, tls.CLOSED_WITHOUT_ALERT if tls_version else "")
         except asyncio.CancelledError:
             connection.abort()
             raise
@@ -135,15 +136,16 @@ class Pool:
     def _new_connection(self, sock: socket.socket) -> Connection:
         return Connection(sock, self._on_result)
 
-    async def _await_verdict(self, connection: Connection) -> None:
+    async def _wait_for_refusal(self, connection: Connection, timeout_s: float) -> None:
         """Give the backend time to refuse the client certificate, or the lack of one.
 
         In TLS 1.3 the client's handshake is over before the server has checked it, and many servers then refuse by
         closing without an alert. Had a write been sent by then, it would be uncertain. The refusal takes about as long
-        as the handshake did. Once one connection has been accepted, the others skip this wait.
+        as the handshake did. Once one connection has been accepted, the others skip this wait. It takes only a
+        part of the call's time, or a tool with a short timeout could never connect.
         """
         handshake_s = time.monotonic() - connection.opened_at
-        await asyncio.wait([connection.closed], timeout=_VERDICT_S + min(handshake_s, 1))
+        await asyncio.wait([connection.closed], timeout=min(handshake_s + _REFUSAL_S, 1, timeout_s / 4))
         self._is_accepted = connection.is_open
 
     # Idle connections

@@ -77,7 +77,7 @@ class ResponseReader:
 
     def feed_eof(self, *, is_clean: bool) -> None:
         """The connection has ended. A clean end completes a body that has neither a length nor chunks."""
-        is_chunked = self._headers.get("transfer-encoding", "").lower().endswith("chunked")
+        is_chunked = "chunked" in self._headers.get("transfer-encoding", "").lower()
         if is_clean and self._status and not is_chunked and "content-length" not in self._headers:
             self._is_done = True
         else:
@@ -119,9 +119,11 @@ class ResponseReader:
             raise _StopParsing
         if self._status:
             return  # a trailer
-        key = name.decode("latin-1").lower()
-        if key not in self._headers or key == "transfer-encoding":  # there, the last one decides how the body ends
-            self._headers[key] = value.strip().decode("utf-8", "replace")
+        key, text = name.decode("latin-1").lower(), value.strip().decode("utf-8", "replace")
+        if key not in self._headers:
+            self._headers[key] = text
+        elif key == "transfer-encoding":  # the parser heeds all of these; of any other name, the first counts
+            self._headers[key] += f", {text}"
 
     def on_headers_complete(self) -> None:
         status = self._parser.get_status_code()
@@ -135,7 +137,9 @@ class ResponseReader:
         if "content-encoding" in self._headers:
             self._room += self._room // 8 + 1024  # data that does not compress grows a little
         if self._head_only:
-            self._is_done, self.is_reusable = True, self._parser.should_keep_alive()
+            # The parser does not know the method, and would take stray chunk sizes for the body that it expects.
+            self._is_done = True
+            self.is_reusable = self._parser.should_keep_alive() and "transfer-encoding" not in self._headers
         elif status == 101 or (status in (204, 304) and self._announces_body()):
             self._is_done = True  # more bytes may follow, so the connection is not reused
 

@@ -21,6 +21,7 @@ _HANDSHAKE_ALERTS = (
     "ALERT_UNKNOWN_CA",
     "ALERT_UNSUPPORTED_CERTIFICATE",
 )
+CLOSED_WITHOUT_ALERT = "the backend broke off the TLS handshake; it may want a client certificate, or another one"
 
 
 def ssl_context(name: str, config: Config) -> ssl.SSLContext:
