@@ -1,6 +1,6 @@
 """What a user would otherwise run. `python -m tests.bench.baselines NAME PORT BACKEND_URL REDIS_URL` serves one.
 
-Both take Callgate's request, answer with one JSON document, and run on the same server with the same event loop.
+All take Callgate's request, answer with one JSON document, and run on the same server with the same event loop.
 """
 
 import asyncio
@@ -15,6 +15,12 @@ import uvicorn
 from fastapi import FastAPI, Request, Response
 from pydantic import BaseModel
 from redis.asyncio import BlockingConnectionPool, Redis
+from yarl import URL
+
+from callgate.backends.base import Attempt
+from callgate.backends.http.connector import Connector
+from callgate.backends.http.pool import Pool
+from callgate.config.policy import Policy
 
 
 class Call(BaseModel):
@@ -71,7 +77,30 @@ def forwarder(backend_url, _):
     return app
 
 
+def pool_forwarder(backend_url, _):
+    """The same on Callgate's own pool. What Callgate costs beyond this is the price of its promises."""
+    app, url, attempt = FastAPI(), URL(backend_url), Attempt(1, Policy(), None, {})
+    pool = Pool(Connector(url), max_bytes=4 * 1024 * 1024)
+    headers = f"Host: {url.host_port_subcomponent}\r\nContent-Type: application/json\r\n"
+
+    def send(call):
+        def result_of(response):
+            assert response.status == 200
+            return {"id": call["id"], "status": "ok", "result": json.loads(response.body)}
+
+        body = json.dumps(call["arguments"])  # ASCII, so its length is that in bytes
+        request = f"POST /{call['name']} HTTP/1.1\r\n{headers}Content-Length: {len(body)}\r\n\r\n{body}"
+        return pool.send(request.encode(), attempt, result_of)
+
+    @app.post("/v1/batches")
+    async def run_batch(request: Request) -> Response:
+        results = await asyncio.gather(*map(send, (await request.json())["calls"]))
+        return Response(json.dumps({"results": results}, separators=(",", ":")), media_type="application/json")
+
+    return app
+
+
 if __name__ == "__main__":
     name, port, *urls = sys.argv[1:]
-    app = {"obvious": obvious, "forwarder": forwarder}[name](*urls)
+    app = {"obvious": obvious, "forwarder": forwarder, "pool_forwarder": pool_forwarder}[name](*urls)
     uvicorn.run(app, port=int(port), log_level="warning", proxy_headers=False, server_header=False)

@@ -4,7 +4,7 @@ from pathlib import Path
 from statistics import median
 
 PATH = Path("build/performance.svg")
-_WIDTH, _LEFT, _BARS, _ROW = 720, 150, 400, 30
+_WIDTH, _LEFT, _BARS, _ROW = 720, 170, 390, 30
 _STYLE = """
 text { font: 14px system-ui, sans-serif; fill: #1f2430 } .title { font-weight: 600 } .soft { fill: #646b7a }
 rect { fill: #b4bac6 } .ours { fill: #3563e9 } .paper { fill: #fff }

@@ -1,6 +1,7 @@
-"""What the gateway costs beside the two baselines and a peer. Rounds alternate, since a machine's speed drifts."""
+"""What the gateway costs beside the three baselines and a peer. Rounds alternate, since a machine's speed drifts."""
 
 import asyncio
+import contextlib
 import json
 import random
 import secrets
@@ -18,16 +19,18 @@ from tests.bench.rig import HERE, SCHEMA, Rig
 from tests.support.system import free_port
 
 ROUNDS = 21
+TOOLS = {"charge": {}, "limited": {"max_concurrency": 10_000, "rate_limit": "100000/s"}}
 PEER = Path(".tools/fastmcp")
 PEER_VERSION = "4.2.10"
 
 
 def main():
     with Rig() as rig:
-        gateway = rig.gateway({"charge": {}, "limited": {"max_concurrency": 10_000, "rate_limit": "100000/s"}})
+        gateway = rig.gateway(TOOLS)
         servers = {
             "Callgate": gateway,
             "Bare forwarder": rig.baseline("forwarder"),
+            "Forwarder, our pool": rig.baseline("pool_forwarder"),
             "Obvious build": rig.baseline("obvious"),
         }
         heading("Batches of eight keyed writes, one worker")
@@ -39,12 +42,19 @@ def main():
                 name, busy[name], f"{best[name]} connections; {median(it.median_ms for it in calm[name]):.2f} ms on one"
             )
         verdicts = [
-            judge("Calls/s, against the obvious build", ratios(busy, "Obvious build", "rate"), at_least=6),
-            judge("CPU per call, against the bare forwarder", ratios(busy, "Bare forwarder", "cpu_us"), at_most=1.8),
-            judge("Latency on one connection, against it", ratios(calm, "Bare forwarder", "median_ms"), at_most=2.5),
+            judge("Calls/s, against the obvious build", ratios(busy, "Obvious build", "rate"), at_least=6.5),
+            judge("CPU per call, against the bare forwarder", ratios(busy, "Bare forwarder", "cpu_us"), at_most=1.1),
+            judge("Latency on one connection, against it", ratios(calm, "Bare forwarder", "median_ms"), at_most=1.9),
         ]
+        for label, rounds, measure in (
+            ("CPU per call", busy, "cpu_us"),
+            ("Latency on one connection", calm, "median_ms"),
+        ):
+            ratio = median(ratios(rounds, "Forwarder, our pool", measure))
+            show(f"{label}, against the forwarder on our pool", f"{ratio:.2f} x", "what the promises cost")
         half_load(gateway, median(it.rate for it in busy["Callgate"]) / 2)
         redis_share(rig, gateway, best["Callgate"])
+        verdicts.append(asyncio.run(round_trips(rig)))
         singles = other_loads(rig, gateway, best["Callgate"])
         chart.write({"Batches of eight calls": busy, "One call a request": singles})
         return all(verdicts)
@@ -123,6 +133,48 @@ def redis_share(rig, gateway, connections):
             f"{trips:.2f} trips, {size:,.0f} bytes; one Redis core carries {measured.cpu_us / cpu_us:.1f} such workers"
         )
         show(f"With {count} connection{'s' * (count > 1)} to the gateway", f"{cpu_us:.0f} µs", remark)
+
+
+async def round_trips(rig):
+    """Counts the replies that Redis gives between a call's request and its answer, on an otherwise idle gateway."""
+    replies_passed = 0
+
+    async def relay(source, target, *, is_from_redis):
+        nonlocal replies_passed
+        with contextlib.suppress(OSError), contextlib.closing(target):
+            while data := await source.read(65_536):
+                if is_from_redis:
+                    await asyncio.sleep(0.002)  # the answer overtakes a reply that it does not wait for
+                    replies_passed += b"\r\nmessage\r\n" not in data[:20]  # what is published is no reply
+                target.write(data)
+
+    async def serve(commands, gateway):
+        replies, redis = await asyncio.open_connection("127.0.0.1", rig.redis.port)
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.gather(
+                relay(commands, redis, is_from_redis=False), relay(replies, gateway, is_from_redis=True)
+            )
+
+    async def trips_of(http, tool):
+        """The fewest of several calls, since the gateway's timers make trips of their own."""
+        counts, call = [], {"id": "a", "name": tool, "arguments": {"order_id": "a", "cents": 900}}
+        for _ in range(ROUNDS):
+            await asyncio.sleep(0.1)  # for the last call's trips to end
+            before, batch = replies_passed, {"calls": [call | {"idempotency_key": secrets.token_hex(8)}]}
+            async with http.post("/v1/batches", json=batch, headers={"Accept": "application/json"}) as answer:
+                assert b'"status":"ok"' in await answer.read()
+            counts.append(replies_passed - before)
+        return min(counts)
+
+    proxy = await asyncio.start_server(serve, "127.0.0.1", 0)
+    redis_url = f"redis://127.0.0.1:{proxy.sockets[0].getsockname()[1]}/0"
+    gateway = await asyncio.to_thread(rig.gateway, TOOLS, redis_url=redis_url)
+    async with aiohttp.ClientSession(gateway.url) as http:
+        plain, limited = await trips_of(http, "charge"), await trips_of(http, "limited")
+    gateway.process.kill()
+    proxy.close()
+    show("Round trips that a keyed call waits for", f"{plain:.2f} trips")
+    return judge("The same, under limits that are not reached", [limited], at_most=3, unit="trips")
 
 
 def other_loads(rig, gateway, connections):
