@@ -11,7 +11,7 @@ TOOLS = {"write": {}, "read": {"read_only": True}, "limited": {"max_concurrency"
 async def trips_of(start, backend, on_redis, monkeypatch):
     """Gives the operations of each round trip that one call makes. The breaker's run on a timer, and are left out."""
     gateway = await start(backends=backend.config(TOOLS), **on_redis)
-    server, trips = gateway.parts.store.link.server, []
+    server, trips = gateway.parts.store.pipeline.server, []
     run = server.run
 
     async def noting(invocations):

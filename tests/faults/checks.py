@@ -22,8 +22,8 @@ async def recovered(*gateways):
     """Wait until these gateways of the test's own process have Redis back, and have told it what it missed."""
     for gateway in gateways:
         store = gateway.parts.store
-        await eventually(lambda store=store: store.problem is None and store.shared.signals.connected.is_set())
-        await store.link.settle()
+        await eventually(lambda store=store: store.problem is None and store.context.signals.connected.is_set())
+        await store.pipeline.flush()
 
 
 async def stored(gateway, batch_id):

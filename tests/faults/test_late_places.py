@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from callgate.store import limits, link
+from callgate.store import limits, pipeline
 from tests.support.gateways import call
 from tests.support.system import eventually
 
@@ -12,7 +12,7 @@ from tests.support.system import eventually
 @pytest.fixture
 def held_up(start_on, on_redis, shared_redis, proxy, backend, monkeypatch):
     """Runs a call whose place is granted, but heard of only once `is_time` of its score. Gives how far that moved."""
-    monkeypatch.setattr(link, "_PATIENCE_TICKS", 1000)
+    monkeypatch.setattr(pipeline, "_TIMEOUT_TICKS", 1000)
 
     async def held_up(rate, is_time):
         gateway = await start_on(proxy, backends=backend.config(rate_limit=rate), **on_redis)
@@ -23,7 +23,7 @@ def held_up(start_on, on_redis, shared_redis, proxy, backend, monkeypatch):
         await eventually(lambda: is_time(first))
         await trap.deliver()
         assert (await answer)["status"] == "ok"
-        await gateway.parts.store.link.settle()
+        await gateway.parts.store.pipeline.flush()
         return free_at(shared_redis, key) - first
 
     return held_up

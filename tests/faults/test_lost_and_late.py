@@ -76,7 +76,7 @@ async def test_a_cancel_whose_message_is_lost_is_found_by_the_next_renewal(
     start_on, shared_redis, on_redis, direct, backend, monkeypatch
 ):
     owner = await start_on(shared_redis, **on_redis, lease_ms=1000)
-    monkeypatch.setattr(owner.parts.store.shared.signals, "notify", lambda _: None)
+    monkeypatch.setattr(owner.parts.store.context.signals, "notify", lambda _: None)
     stream = await owner.stream(call("a", "read", "hold"))
     await backend.reached()
     assert (await cancel(direct, stream.batch_id)).status_code == 202
@@ -86,7 +86,7 @@ async def test_a_cancel_whose_message_is_lost_is_found_by_the_next_renewal(
 async def test_a_worker_recovers_from_connections_that_lead_nowhere(start_on, on_redis, proxy, monkeypatch):
     monkeypatch.setattr(signals, "_QUIET_S", 0.3)
     gateway = await start_on(proxy, **on_redis)
-    subscription = gateway.parts.store.shared.signals.connected
+    subscription = gateway.parts.store.context.signals.connected
     proxy.is_swallowing = True
     proxy.cut()
     assert fate(await gateway.one(WRITE)) == NOT_RUN

@@ -155,12 +155,12 @@ async def test_what_waits_for_redis_is_bounded(start_on, redis):
 async def test_what_is_refused_just_before_redis_is_back_does_not_wait_for_the_next_outage(start_on, redis):
     gateway = await start_on(redis)
     store = gateway.parts.store
-    log = BatchLog(store.shared, "a" * 32, Caller(), lambda _: None)
+    log = BatchLog(store.context, "a" * 32, Caller(), lambda _: None)
     log.append(Event("done", b'{"succeeded":0}'))
     tries = [late := asyncio.Future(), again := asyncio.Future()]
     with outage(redis, "down"):
         await log.save()
-        store.shared.outcomes.insist(lambda: tries.pop(0))
+        store.context.outcomes.write(lambda: tries.pop(0))
     await recovered(gateway)
 
     log.close()

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from callgate.store import link
+from callgate.store import pipeline
 from tests.faults.checks import NOT_RUN, UNKNOWN, cancel, fate, fates
 from tests.support.gateways import call
 from tests.support.system import eventually
@@ -60,7 +60,7 @@ async def test_a_kill(start_pair, proxy, backend, place, resend, runs):
     ],
 )
 async def test_a_cancel(proxied, direct, proxy, backend, monkeypatch, place, answer, resend):
-    monkeypatch.setattr(link, "_PATIENCE_TICKS", 1000)
+    monkeypatch.setattr(pipeline, "_TIMEOUT_TICKS", 1000)
     stream, trap = await bring_to(place, proxied, proxy, backend)
     assert (await cancel(direct, stream.batch_id)).status_code == 202
     await eventually(lambda: proxied.parts.dispatcher.load == 0)
@@ -75,7 +75,7 @@ async def test_a_cancel(proxied, direct, proxy, backend, monkeypatch, place, ans
 async def deliver_late(gateway, trap):
     """Deliver the held trip only after a later one, on another connection, has been answered."""
     store = gateway.parts.store
-    await store.link.run("probe", [store.shared.key("probe", "test")])
+    await store.pipeline.run("probe", [store.context.key("probe", "test")])
     if trap:
         await trap.deliver()
 
@@ -83,7 +83,7 @@ async def deliver_late(gateway, trap):
 async def test_a_write_does_not_start_on_a_claim_whose_reply_came_after_its_lease(
     start_on, on_redis, direct, proxy, backend, monkeypatch
 ):
-    monkeypatch.setattr(link, "_PATIENCE_TICKS", 1000)
+    monkeypatch.setattr(pipeline, "_TIMEOUT_TICKS", 1000)
     gateway = await start_on(proxy, **on_redis, lease_ms=200)
     trap = proxy.trap("key_claim", "reply")
     answer = asyncio.create_task(gateway.results(WRITE))

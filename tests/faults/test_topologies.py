@@ -25,7 +25,7 @@ def start_two_on(start, backend):
 
 def by_node(cluster, gateway, results):
     """For each primary, one of the writes whose key it holds, and that key's name."""
-    keys = [claim_keys(gateway.parts.store.shared, results[write["id"]]["key_digest"])[0] for write in WRITES]
+    keys = [claim_keys(gateway.parts.store.context, results[write["id"]]["key_digest"])[0] for write in WRITES]
     return {cluster.owner_of(key): (write, key) for write, key in zip(WRITES, keys, strict=True)}
 
 
@@ -38,9 +38,9 @@ async def until_replayed(gateway):
 
 async def check_signals(first, second, backend, tag):
     """With a lease of ten seconds and no renewal, only a message can bring the cancel to its batch."""
-    first.parts.store.shared.leases.held.clear()
+    first.parts.store.context.leases.held.clear()
     stream = await first.stream(call(tag, "read", "hold"))
-    first.parts.store.shared.leases.held.clear()
+    first.parts.store.context.leases.held.clear()
     await backend.reached(tag)
     assert (await cancel(second, stream.batch_id)).status_code == 202
     assert fate((await stream.rest())[tag])[0] == "cancelled"
@@ -85,7 +85,7 @@ async def test_a_primary_that_is_replaced_while_it_lives_is_left(stack, tmp_path
 
     async def reaches_the_new_primary():
         result = await gateway.one(call("a", key=f"key-{next(serial)}"))
-        return group.replica.client.exists(claim_keys(gateway.parts.store.shared, result["key_digest"])[0])
+        return group.replica.client.exists(claim_keys(gateway.parts.store.context, result["key_digest"])[0])
 
     await eventually(reaches_the_new_primary)
 

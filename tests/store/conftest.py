@@ -10,13 +10,13 @@ async def store(on_each_store):
     store = Store(load_config(on_each_store))
     await store.start()
     yield store
-    await store.link.settle()
-    raw = store.link.server._client
-    assert [key async for key in raw.scan_iter(f"{store.link.prefix}:*") if await raw.pttl(key) == -1] == []
+    await store.pipeline.flush()
+    raw = store.pipeline.server._client
+    assert [key async for key in raw.scan_iter(f"{store.pipeline.prefix}:*") if await raw.pttl(key) == -1] == []
     await store.close()
 
 
 @pytest.fixture
 def raw(store):
     """A plain client of the same store."""
-    return store.link.server._client
+    return store.pipeline.server._client

@@ -79,7 +79,7 @@ class Machine:
         self.model, self.found = Model(is_repeatable), Counter()
         self._store, self._raw, self._chance = store, raw, chance
         self._digest = f"{chance.getrandbits(256):064x}"
-        self._key, self._list = claim_keys(store.shared, self._digest)
+        self._key, self._list = claim_keys(store.context, self._digest)
         self._flag = int(is_repeatable)
 
     async def step(self):
@@ -99,7 +99,7 @@ class Machine:
         assert (await self._raw.zscore(self._list, self._key) is not None) == self.model.is_listed
 
     def _run(self, name, *arguments):
-        return self._store.link.run(name, [self._key] if self._flag else [self._key, self._list], *arguments)
+        return self._store.pipeline.run(name, [self._key] if self._flag else [self._key, self._list], *arguments)
 
     def _compare(self, reply, expected):
         self.found[expected] += 1

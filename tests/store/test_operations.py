@@ -10,13 +10,13 @@ from callgate.config import load_config
 from callgate.model import Call, Caller, Event
 from callgate.store import Store, StoreError
 from callgate.store.batch_log import BatchLog
-from callgate.store.limits import Hold, Limiter
+from callgate.store.limits import Limiter, LimitPermit
 
 EVENTS = [Event("accepted", b"{}"), Event("result", b'{"id":"a"}', answers=0, ok=True), Event("done", b"{}")]
 
 
 def open_log(store, stops):
-    log = BatchLog(store.shared, "batch", Caller(), stops.append)
+    log = BatchLog(store.context, "batch", Caller(), stops.append)
     log.announce([(Call("a", 0, "write"), "digest")])
     log.append(EVENTS[0])
     return log
@@ -28,7 +28,7 @@ async def names(store):
 
 async def test_limits_are_taken_all_at_once_or_not_at_all(store):
     wide, narrow = store.limiter.slots("shop", "wide", "", 5), store.limiter.rate("shop", "narrow", "", 1, 60_000)
-    first, second = (Hold(Limiter(store.shared), [wide, narrow]) for _ in range(2))
+    first, second = (LimitPermit(Limiter(store.context), [wide, narrow]) for _ in range(2))
     assert await first.take(needs_store=True) is None
     assert (await second.take(needs_store=True)).limit is narrow
     assert [await store.limiter.used(limit) for limit in (wide, narrow)] == [1, 1]
@@ -39,7 +39,7 @@ async def test_limits_are_taken_all_at_once_or_not_at_all(store):
 async def test_a_place_that_is_taken_twice_counts_once(store):
     limit = store.limiter.slots("shop", "all", "", 1)
     for _ in range(2):
-        assert (await store.link.run("limits_take", [limit.key], "token", 1, 60_000))[0] == 0
+        assert (await store.pipeline.run("limits_take", [limit.key], "token", 1, 60_000))[0] == 0
     assert await store.limiter.used(limit) == 1
 
 
@@ -53,7 +53,7 @@ async def test_events_that_are_sent_twice_are_stored_once(store):
 
 async def test_an_owner_makes_up_for_a_batch_that_redis_lost(store, raw):
     await (log := open_log(store, [])).save()
-    await raw.delete(store.shared.key("batch", "batch"))
+    await raw.delete(store.context.key("batch", "batch"))
     for event in EVENTS[1:]:
         log.append(event)
     await log.save()
@@ -73,7 +73,7 @@ async def test_a_seal_stands_and_stops_the_owner(store):
 
 async def test_a_batch_whose_owner_has_shown_life_is_not_sealed(store, raw):
     await (log := open_log(store, [])).save()
-    await raw.hset(store.shared.key("batch", "batch"), "lease", 1)
+    await raw.hset(store.context.key("batch", "batch"), "lease", 1)
     seen = await store.batches.read("batch")
     await log.save()
     assert seen.is_lapsed
@@ -81,7 +81,7 @@ async def test_a_batch_whose_owner_has_shown_life_is_not_sealed(store, raw):
 
 
 async def test_a_record_of_a_later_format_fails_only_its_own_operation(store, raw):
-    await raw.hset(key := store.shared.key("batch", "later"), "v", 2)
+    await raw.hset(key := store.context.key("batch", "later"), "v", 2)
     await raw.expire(key, 60)
     later, absent = store.batches.read("later"), store.batches.read("absent")
     failure, nothing = await asyncio.gather(later, absent, return_exceptions=True)
@@ -100,7 +100,7 @@ async def test_the_store_closes_though_its_client_swallows_a_cancellation(monkey
     store, is_listening = Store(load_config({})), asyncio.Event()
     await store.start()
     monkeypatch.setattr(PubSub, "get_message", get_message)
-    await store.link.server._client.publish(store.link.channel, "wake")
+    await store.pipeline.server._client.publish(store.pipeline.channel, "wake")
     await is_listening.wait()
     await store.close()
     assert asyncio.all_tasks() == {asyncio.current_task()}

@@ -9,9 +9,9 @@ from callgate.dispatch.seats import Seat, Seats
 from callgate.model import Kind, Refused
 from callgate.registry import Tool
 from callgate.store import Store, StoreError
-from callgate.store.breaker import Pass, Verdict
-from callgate.store.limits import Full, Hold, Limit
-from callgate.store.link import Reply
+from callgate.store.breaker import BreakerPermit, Verdict
+from callgate.store.limits import Limit, LimitExceeded, LimitPermit
+from callgate.store.pipeline import Reply
 from callgate.tasks import wait_for_event
 
 
@@ -42,8 +42,8 @@ class Admission:
         self._needs_store = needs_store
         self._breaker = store.breaker(tool.name, tool.policy.breaker)
         self._seat: Seat | None = None
-        self._hold: Hold | None = None
-        self._pass: Pass | None = None
+        self._hold: LimitPermit | None = None
+        self._pass: BreakerPermit | None = None
         self._waiter: Waiter | None = Waiter(lines.ticket()) if limits else None
         self._wait_left_s = tool.policy.max_wait_ms / 1000
         self._is_interrupted = False
@@ -78,12 +78,12 @@ class Admission:
         await self._breaker.catch_up()
         if self._breaker.paused_ms or (self._hold and self._hold.has_lapsed):
             return False
-        self._pass = Pass()
+        self._pass = BreakerPermit()
         if not await self._breaker.let_through(self._pass):
             raise self._circuit_open()
         return True
 
-    def begin(self) -> Hold | None:
+    def begin(self) -> LimitPermit | None:
         """The attempt starts. It takes over the hold, as it may outlast its timeout."""
         assert self._seat is not None
         self._seat.spend()
@@ -128,12 +128,12 @@ class Admission:
         if self._breaker.shut_ms:
             raise self._circuit_open()
 
-    async def _take_room(self) -> Full | None:
+    async def _take_room(self) -> LimitExceeded | None:
         waiter = self._waiter
         if waiter:
             waiter.called.clear()
         if paused_ms := self._breaker.paused_ms:
-            return Full(
+            return LimitExceeded(
                 Limit(f"pause:{self._tool.name}", "the pause that its backend asked for", 0, paused_ms), paused_ms
             )
         if waiter is None:
@@ -141,7 +141,7 @@ class Admission:
         if self._limits:
             if full := self._lines.ahead_of(waiter, self._limits):
                 return full
-            self._hold = Hold(self._store.limiter, self._limits)
+            self._hold = LimitPermit(self._store.limiter, self._limits)
             try:
                 if full := await self._hold.take(needs_store=self._needs_store):
                     return full
@@ -150,7 +150,7 @@ class Admission:
         self._lines.leave(waiter, self._hold.room if self._hold else 0)
         return None
 
-    async def _wait_in_line(self, full: Full) -> None:
+    async def _wait_in_line(self, full: LimitExceeded) -> None:
         if self._wait_left_s <= 0:
             message = f"No room under {full.limit.label} within {self._tool.policy.max_wait_ms} ms. Try again later."
             retry_ms = full.retry_ms if full.limit.window_ms else min(full.retry_ms, 1000)

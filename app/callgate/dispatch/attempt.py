@@ -2,11 +2,11 @@
 
 from callgate.backends.base import Attempt, Send, crashed, failure
 from callgate.model import Kind, Outcome
-from callgate.store.limits import Hold
+from callgate.store.limits import LimitPermit
 from callgate.timeouts import Timeout
 
 
-async def make_attempt(send: Send, attempt: Attempt, timeout_ms: int, hold: Hold | None) -> Outcome:
+async def make_attempt(send: Send, attempt: Attempt, timeout_ms: int, hold: LimitPermit | None) -> Outcome:
     """`hold` is released when the work has really ended, which may be long after this returns."""
     try:
         with Timeout(timeout_ms / 1000):

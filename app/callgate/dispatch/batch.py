@@ -19,7 +19,7 @@ from callgate.dispatch.run import Run
 from callgate.dispatch.seats import Seats
 from callgate.model import Call, Caller, Error, Event, Kind, Outcome, Refused, Result
 from callgate.store.batch_log import BatchLog
-from callgate.store.link import Reply
+from callgate.store.pipeline import Reply
 
 if TYPE_CHECKING:
     from callgate.dispatch.dispatcher import Dispatcher
@@ -63,7 +63,7 @@ class Batch:
         """Raises OrderError, and has then done nothing."""
         runs, ready = self._plan(calls)
         if self.options.resumable:
-            self._log = BatchLog(self.store.shared, self.id, self.caller, lambda why: self.stop(stops.STORED[why]))
+            self._log = BatchLog(self.store.context, self.id, self.caller, lambda why: self.stop(stops.STORED[why]))
             self.store.batches.list_soon(self.id, self.caller.arrived)
         if (deadline_ms := self.options.deadline_ms) is not None:
             left_s = (deadline_ms - self.elapsed_ms()) / 1000

@@ -25,7 +25,7 @@ class Dispatcher:
         self.registry = registry
         self.store = store
         self.observers = observers
-        self.lines = Lines(store.shared.signals)
+        self.lines = Lines(store.context.signals)
         self.load = 0
         """Unanswered calls, and batches that may still get more."""
         self.is_draining = False

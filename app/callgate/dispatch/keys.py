@@ -12,8 +12,8 @@ from callgate.dispatch.retry import patience_ms
 from callgate.model import Call, Caller, Kind, Outcome, Refused
 from callgate.registry import Tool
 from callgate.store import StoreError
-from callgate.store.claims import Claim
-from callgate.store.link import Reply
+from callgate.store.keys import Claim
+from callgate.store.pipeline import Reply
 from callgate.store.records import unpack_outcome
 from callgate.store.signals import Signals
 from callgate.tasks import wait_for_event

@@ -5,7 +5,7 @@ import bisect
 import itertools
 from collections.abc import Sequence
 
-from callgate.store.limits import Full, Limit
+from callgate.store.limits import Limit, LimitExceeded
 from callgate.store.signals import Signals
 
 
@@ -19,7 +19,7 @@ class Waiter:
 
 
 class _Line:
-    def __init__(self, full: Full) -> None:
+    def __init__(self, full: LimitExceeded) -> None:
         self.full = full
         self.waiters: list[Waiter] = []
         self.timer: asyncio.TimerHandle | None = None
@@ -43,7 +43,7 @@ class Lines:
     def ticket(self) -> int:
         return next(self._tickets)
 
-    def ahead_of(self, waiter: Waiter, limits: Sequence[Limit]) -> Full | None:
+    def ahead_of(self, waiter: Waiter, limits: Sequence[Limit]) -> LimitExceeded | None:
         """A limit for which an earlier call is waiting. Not the one from whose line this one was just called."""
         for limit in limits:
             line = self._lines.get(limit.key)
@@ -51,7 +51,7 @@ class Lines:
                 return line.full
         return None
 
-    def join(self, waiter: Waiter, full: Full) -> None:
+    def join(self, waiter: Waiter, full: LimitExceeded) -> None:
         key = full.limit.key
         if not (line := self._lines.get(key)):
             line = self._lines[key] = _Line(full)

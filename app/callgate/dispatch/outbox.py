@@ -6,7 +6,7 @@ from itertools import takewhile
 
 from callgate.model import Event
 from callgate.store.batch_log import BatchLog
-from callgate.store.link import Reply
+from callgate.store.pipeline import Reply
 from callgate.tasks import spawn
 
 _Pending = tuple[Event, int | None, Reply | None]

@@ -21,8 +21,8 @@ from callgate.dispatch.plan import Plan
 from callgate.dispatch.quotas import limits_of, resource_limit
 from callgate.model import Error, Kind, Outcome, Refused
 from callgate.registry import Tool
-from callgate.store.claims import Claim, Terms
-from callgate.store.link import Reply
+from callgate.store.keys import Claim, Terms
+from callgate.store.pipeline import Reply
 
 if TYPE_CHECKING:
     from callgate.dispatch.batch import Batch
@@ -186,7 +186,7 @@ class Run:
     def _key(self) -> NoKey:
         if not (digest := self.plan.key_digest):
             return self.key
-        tool, shared, client = self._tool, self.batch.store.shared, self.batch.caller.client.name
+        tool, shared, client = self._tool, self.batch.store.context, self.batch.caller.client.name
         keep_ms = max(1, round(tool.policy.idempotency_ttl_s * 1000))
         timeout_ms = self._timeout_ms
         terms = Terms(

@@ -6,10 +6,10 @@ from typing import Literal
 
 from callgate import jsonio
 from callgate.model import Call, Caller, Event
+from callgate.store.context import StoreContext
 from callgate.store.leases import Lease
-from callgate.store.link import StoreError
+from callgate.store.pipeline import StoreError
 from callgate.store.records import pack_event
-from callgate.store.shared import Shared
 from callgate.tasks import spawn
 
 _APPEND_EVENTS = 500
@@ -21,22 +21,22 @@ Stop = Literal["cancelled", "sealed"]
 class BatchLog:
     """Keeps its events until the batch has ended and all are stored, to make up for what Redis missed or lost."""
 
-    def __init__(self, shared: Shared, batch_id: str, caller: Caller, on_stop: Callable[[Stop], None]) -> None:
+    def __init__(self, context: StoreContext, batch_id: str, caller: Caller, on_stop: Callable[[Stop], None]) -> None:
         self.stored = 0
         """How many events Redis has."""
         self.has_new_calls = False
         """Whether calls were announced since the last try to save."""
-        self._shared = shared
-        self._keys = [shared.key("batch", batch_id)]
+        self._context = context
+        self._keys = [context.key("batch", batch_id)]
         self._caller = caller
         self._on_stop: Callable[[Stop], None] | None = on_stop
         self._events: list[Event] = []
         self._calls = bytearray()
         self._calls_stored = 0
         self._is_sealed = False
-        self._recoveries = shared.link.recoveries
-        self._lease = Lease(shared.leases, self._renew)
-        shared.signals.listen(f"owner:{self._keys[0]}", self._renew)
+        self._recoveries = context.pipeline.recoveries
+        self._lease = Lease(context.leases, self._renew)
+        context.signals.listen(f"owner:{self._keys[0]}", self._renew)
 
     def announce(self, calls: Iterable[tuple[Call, str | None]]) -> None:
         """Name calls and their key digests, so that another worker can answer for them."""
@@ -57,7 +57,7 @@ class BatchLog:
     async def save(self) -> None:
         """Store what has been appended so far and renew the lease, if Redis is there."""
         count, self.has_new_calls = len(self._events), False
-        self._recoveries = self._shared.link.recoveries
+        self._recoveries = self._context.pipeline.recoveries
         try:
             while await self._send() and self.stored < count:
                 pass
@@ -67,11 +67,11 @@ class BatchLog:
     def close(self) -> None:
         """After `done` has had its chance to be saved."""
         self._lease.drop()
-        self._shared.signals.forget(f"owner:{self._keys[0]}", self._renew)
+        self._context.signals.forget(f"owner:{self._keys[0]}", self._renew)
         self._on_stop = None
         if self.stored < len(self._events) and not self._is_sealed:
             size = sum(len(event.data) for event in self._events)
-            self._shared.events.keep(lambda: spawn(self._save_and_close()), self._recoveries, size=size)
+            self._context.events.keep(lambda: spawn(self._save_and_close()), self._recoveries, size=size)
 
     async def _save_and_close(self) -> None:
         await self.save()
@@ -93,11 +93,11 @@ class BatchLog:
         if self._is_sealed:
             return False
         first, calls_size, asked_at = self.stored, len(self._calls), time.monotonic()
-        shared, age_ms = self._shared, int((asked_at - self._caller.arrived) * 1000)
-        state, count = await shared.link.run(
+        context, age_ms = self._context, int((asked_at - self._caller.arrived) * 1000)
+        state, count = await context.pipeline.run(
             "batch_append",
             self._keys,
-            *(self._caller.client.name, age_ms, shared.leases.length_ms, shared.batch_ttl_ms),
+            *(self._caller.client.name, age_ms, context.leases.length_ms, context.batch_ttl_ms),
             *(self._calls_stored, bytes(self._calls[self._calls_stored :]), first),
             tail=lambda: self._page(first),
         )

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from callgate import jsonio
 from callgate.model import Call, Event
+from callgate.store.context import StoreContext
 from callgate.store.records import pack_event, unpack_event
-from callgate.store.shared import Shared
 
 _RECENT = 100
 _RECENT_FLUSH_S = 0.1
@@ -46,10 +46,10 @@ class Page:
 
 
 class Batches:
-    def __init__(self, shared: Shared) -> None:
-        self.lease_ms = shared.leases.length_ms
-        self._shared = shared
-        self._recent_keys = [shared.key("recent", "batches", ":v1")]
+    def __init__(self, context: StoreContext) -> None:
+        self.lease_ms = context.leases.length_ms
+        self._context = context
+        self._recent_keys = [context.key("recent", "batches", ":v1")]
         self._unlisted: deque[tuple[float, str]] = deque(maxlen=_RECENT)
 
     async def read(
@@ -57,7 +57,7 @@ class Batches:
     ) -> Page | None:
         """The head and, with `first`, a bounded page of events. With `watch`, later changes are signalled."""
         start = -1 if first is None else first
-        found = await self._shared.link.run("batch_read", self._keys(batch_id), start, int(watch), int(with_calls))
+        found = await self._context.pipeline.run("batch_read", self._keys(batch_id), start, int(watch), int(with_calls))
         if not found:
             return None
         client, head, entries, roster = found
@@ -68,16 +68,16 @@ class Batches:
         )
 
     def changes(self, batch_id: str) -> AbstractContextManager[asyncio.Event]:
-        return self._shared.signals.watch(self._keys(batch_id)[0])
+        return self._context.signals.watch(self._keys(batch_id)[0])
 
     async def cancel(self, batch_id: str) -> None:
-        await self._shared.link.run("batch_cancel", self._keys(batch_id))
+        await self._context.pipeline.run("batch_cancel", self._keys(batch_id))
 
     async def seal(self, seen: Page, events: Iterable[Event]) -> bool:
         """Close the batch with these events, unless its worker has written to it since it was `seen`."""
         entries = b"".join(b"%d %s" % (len(entry), entry) for entry in map(pack_event, events))
-        keys, ttl_ms = self._keys(seen.batch_id), self._shared.batch_ttl_ms
-        return bool(await self._shared.link.run("batch_seal", keys, seen.lease, ttl_ms, entries))
+        keys, ttl_ms = self._keys(seen.batch_id), self._context.batch_ttl_ms
+        return bool(await self._context.pipeline.run("batch_seal", keys, seen.lease, ttl_ms, entries))
 
     def list_soon(self, batch_id: str, arrived: float) -> None:
         """Add a batch to the recent ones. That list is one key for all workers, so it is written in bulk."""
@@ -88,14 +88,14 @@ class Batches:
     async def recent(self) -> list[Page]:
         """The heads of the newest batches of all workers, newest first."""
         self._list_now()
-        batch_ids = await self._shared.link.run("recent_read", self._recent_keys)
+        batch_ids = await self._context.pipeline.run("recent_read", self._recent_keys)
         return [page for page in await asyncio.gather(*(self.read(it.decode()) for it in batch_ids)) if page]
 
     def _list_now(self) -> None:
         now = time.monotonic()
         if batches := [part for arrived, it in self._unlisted for part in (round((now - arrived) * 1000), it)]:
-            self._shared.link.run("recent_add", self._recent_keys, _RECENT, _RECENT_KEEP_MS, *batches)
+            self._context.pipeline.run("recent_add", self._recent_keys, _RECENT, _RECENT_KEEP_MS, *batches)
             self._unlisted.clear()
 
     def _keys(self, batch_id: str) -> list[str]:
-        return [self._shared.key("batch", batch_id)]
+        return [self._context.key("batch", batch_id)]

@@ -8,9 +8,9 @@ from enum import StrEnum
 from typing import Any
 
 from callgate.config.policy import BreakerPolicy
+from callgate.store.context import StoreContext
 from callgate.store.leases import Lease
-from callgate.store.link import Reply
-from callgate.store.shared import Shared
+from callgate.store.pipeline import Reply
 
 _FRESH_S = 0.1
 _REFRESH_S = 0.05  # early, so that a busy tool never waits for it
@@ -30,7 +30,7 @@ class _Probe:
 
 
 @dataclass(slots=True)
-class Pass:
+class BreakerPermit:
     """Lets one attempt through."""
 
     changed: int = -1
@@ -39,9 +39,9 @@ class Pass:
 
 
 class Breaker:
-    def __init__(self, shared: Shared, tool: str, policy: BreakerPolicy | None) -> None:
-        self._shared = shared
-        self._keys = [shared.key("breaker", tool)]
+    def __init__(self, context: StoreContext, tool: str, policy: BreakerPolicy | None) -> None:
+        self._context = context
+        self._keys = [context.key("breaker", tool)]
         self._policy = policy
         self._changed = 0
         self._open_until: float | None = None
@@ -50,7 +50,7 @@ class Breaker:
         self._successes = 0
         self._seen_at = self._asked_at = self._doubted_at = -math.inf
         self._asking: Reply | None = None
-        shared.signals.listen(self._keys[0], self._doubt)
+        context.signals.listen(self._keys[0], self._doubt)
 
     @property
     def is_open(self) -> bool:
@@ -80,11 +80,11 @@ class Breaker:
         if self._asking and self._seen_at < max(time.monotonic() - _FRESH_S, self._doubted_at):
             await asyncio.wait([self._asking])
 
-    async def let_through(self, ticket: Pass) -> bool:
+    async def let_through(self, ticket: BreakerPermit) -> bool:
         """Fill in the pass, taking the probe's place if need be. `settle` is due for it in any case."""
         if self.is_open and not self.shut_ms:
-            token = self._shared.leases.token()
-            ticket.probe = _Probe(token, Lease(self._shared.leases, lambda: self._probe(token, renew=True)))
+            token = self._context.leases.token()
+            ticket.probe = _Probe(token, Lease(self._context.leases, lambda: self._probe(token, renew=True)))
             await asyncio.wait([reply := self._probe(token, renew=False)])
             if reply.exception() or reply.result()[0] == b"probe":  # without Redis, a cooldown just ends
                 return True
@@ -93,7 +93,7 @@ class Breaker:
         ticket.changed = self._changed
         return not self.is_open
 
-    def settle(self, ticket: Pass, verdict: Verdict) -> Reply | None:
+    def settle(self, ticket: BreakerPermit, verdict: Verdict) -> Reply | None:
         """Count an attempt. The reply, if there is one, starts with `opened` or `closed` when it had that effect."""
         if self._policy is None:
             return None
@@ -119,7 +119,7 @@ class Breaker:
         self._doubted_at = time.monotonic()
 
     def _probe(self, token: str, *, renew: bool) -> Reply:
-        return self._ask("breaker_probe", token, self._shared.leases.length_ms, int(renew))
+        return self._ask("breaker_probe", token, self._context.leases.length_ms, int(renew))
 
     def _report_successes(self) -> None:
         if self._successes:
@@ -134,7 +134,7 @@ class Breaker:
 
     def _ask(self, operation: str, *arguments: Any) -> Reply:
         asked_at = self._asked_at = time.monotonic()
-        reply = self._asking = self._shared.link.run(operation, self._keys, *arguments)
+        reply = self._asking = self._context.pipeline.run(operation, self._keys, *arguments)
         reply.add_done_callback(lambda _: self._learn(reply, asked_at))
         return reply
 

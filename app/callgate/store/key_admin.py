@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from callgate.model import Error
+from callgate.store.context import StoreContext
 from callgate.store.records import SHARDS, claim_keys, digest_of, uncertain_key, unpack_error
-from callgate.store.shared import Shared
 
 
 @dataclass(frozen=True)
@@ -25,11 +25,11 @@ class KeyRecord:
 
 
 class KeyAdmin:
-    def __init__(self, shared: Shared) -> None:
-        self._shared = shared
+    def __init__(self, context: StoreContext) -> None:
+        self._context = context
 
     async def inspect(self, digest: str, *, with_result: bool = True) -> KeyRecord | None:
-        found = await self._shared.link.run("key_inspect", claim_keys(self._shared, digest), int(with_result))
+        found = await self._context.pipeline.run("key_inspect", claim_keys(self._context, digest), int(with_result))
         if not found:
             return None
         state, tool, client, claimed, ended, error, ttl, result = found
@@ -41,14 +41,14 @@ class KeyAdmin:
 
     async def free(self, digest: str) -> str | None:
         """Free a key unless it is running. Returns the state that it was in, or None if it was free."""
-        state = await self._shared.link.run("key_free", claim_keys(self._shared, digest))
+        state = await self._context.pipeline.run("key_free", claim_keys(self._context, digest))
         return state.decode() if state else None
 
     async def uncertain(self, count: int) -> list[KeyRecord]:
         """The newest keyed writes that may have run and did not end `ok`, without their results."""
-        run = self._shared.link.run
+        run = self._context.pipeline.run
         shards = await asyncio.gather(
-            *(run("key_uncertain", [uncertain_key(self._shared, it)], count) for it in SHARDS)
+            *(run("key_uncertain", [uncertain_key(self._context, it)], count) for it in SHARDS)
         )
         listed = ((float(since), key) for shard in shards for key, since in zip(shard[::2], shard[1::2], strict=True))
         newest = (digest_of(key.decode()) for _, key in heapq.nlargest(count, listed))

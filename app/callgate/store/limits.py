@@ -6,9 +6,9 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from callgate.store.context import StoreContext
 from callgate.store.leases import Lease
-from callgate.store.link import StoreError
-from callgate.store.shared import Shared
+from callgate.store.pipeline import StoreError
 
 _RATE_MARGIN_MS = 75
 """Attempts take uneven times to reach a backend, which must not see two windows' worth within one."""
@@ -24,27 +24,27 @@ class Limit:
 
 
 @dataclass(slots=True)
-class Full:
+class LimitExceeded:
     limit: Limit
     retry_ms: int
     """When there will be room at the latest, if no holder renews."""
 
 
 class Limiter:
-    def __init__(self, shared: Shared) -> None:
-        self.shared = shared
+    def __init__(self, context: StoreContext) -> None:
+        self.context = context
         self._own: dict[str, OrderedDict[str, float]] = {}
 
     def slots(self, backend: str, name: str, label: str, capacity: int) -> Limit:
-        return Limit(self.shared.key("slots", backend, f":{name}:v1"), label, capacity)
+        return Limit(self.context.key("slots", backend, f":{name}:v1"), label, capacity)
 
     def rate(self, backend: str, name: str, label: str, count: int, window_ms: int) -> Limit:
-        return Limit(self.shared.key("rate", backend, f":{name}:v1"), label, count, window_ms + _RATE_MARGIN_MS)
+        return Limit(self.context.key("rate", backend, f":{name}:v1"), label, count, window_ms + _RATE_MARGIN_MS)
 
     async def used(self, limit: Limit) -> int:
-        return int(await self.shared.link.run("limits_used", [limit.key]))
+        return int(await self.context.pipeline.run("limits_used", [limit.key]))
 
-    def full_here(self, limits: Sequence[Limit]) -> Full | None:
+    def full_here(self, limits: Sequence[Limit]) -> LimitExceeded | None:
         now = time.monotonic()
         for limit in limits:
             places = self._own.get(limit.key)
@@ -52,7 +52,7 @@ class Limiter:
                 places.popitem(last=False)
             if places and len(places) >= limit.capacity:
                 wait_ms = (next(iter(places.values())) - now) * 1000
-                return Full(limit, math.ceil(wait_ms) if limit.window_ms else self.shared.leases.length_ms)
+                return LimitExceeded(limit, math.ceil(wait_ms) if limit.window_ms else self.context.leases.length_ms)
         return None
 
     def holds(self, limit: Limit, token: str) -> bool:
@@ -68,20 +68,20 @@ class Limiter:
             if (places := self._own.get(limit.key)) and places.pop(token, None):
                 if not places:
                     del self._own[limit.key]
-                self.shared.signals.notify(limit.key)
+                self.context.signals.notify(limit.key)
 
 
-class Hold:
+class LimitPermit:
     """One attempt's places under its limits, taken all at once or not at all."""
 
     def __init__(self, limiter: Limiter, limits: Sequence[Limit]) -> None:
         self.room = 0
         """How many more would have fitted when this was taken."""
         self._limiter = limiter
-        self._shared = limiter.shared
+        self._context = limiter.context
         self._limits = limits
         self._slots = [limit for limit in limits if not limit.window_ms]
-        self._token = self._shared.leases.token()
+        self._token = self._context.leases.token()
         self._lease: Lease | None = None
         self._is_in_redis = False
         self._is_granted = False
@@ -95,15 +95,15 @@ class Hold:
         age_ms = self._age_ms
         return not self._lease.is_unbroken or any(0 < it.window_ms - _RATE_MARGIN_MS < age_ms for it in self._limits)
 
-    async def take(self, *, needs_store: bool) -> Full | None:
+    async def take(self, *, needs_store: bool) -> LimitExceeded | None:
         """Unless it returns what is full, `release` is due. Raises StoreError only if it `needs_store`."""
         if full := self._limiter.full_here(self._limits):
             return full
-        lease_ms = self._shared.leases.length_ms
+        lease_ms = self._context.leases.length_ms
         terms = (term for limit in self._limits for term in (limit.capacity, limit.window_ms or lease_ms))
-        self._lease, self._is_in_redis = Lease(self._shared.leases, self._renew), True
+        self._lease, self._is_in_redis = Lease(self._context.leases, self._renew), True
         try:
-            blocked, amount = await self._shared.link.run("limits_take", _keys(self._limits), self._token, *terms)
+            blocked, amount = await self._context.pipeline.run("limits_take", _keys(self._limits), self._token, *terms)
             self._is_granted = not blocked
         except StoreError as error:
             self._is_in_redis = error.sent
@@ -111,7 +111,7 @@ class Hold:
                 raise
             blocked, amount, full = 0, 1, self._limiter.full_here(self._limits)
         if blocked:
-            self._is_in_redis, full = False, Full(self._limits[blocked - 1], amount)
+            self._is_in_redis, full = False, LimitExceeded(self._limits[blocked - 1], amount)
         if full:
             self.release(used=False)
             return full
@@ -123,7 +123,7 @@ class Hold:
         """The attempt starts. If it was held up on the way, its places under a rate count from now."""
         if self._is_granted and self._age_ms > _RATE_MARGIN_MS / 2:
             for rate in (limit for limit in self._limits if limit.window_ms):
-                self._shared.link.run("limits_renew", [rate.key], self._token, rate.window_ms)
+                self._context.pipeline.run("limits_renew", [rate.key], self._token, rate.window_ms)
 
     def release(self, *, used: bool) -> None:
         """A place under a rate is given back only if no attempt `used` it."""
@@ -141,13 +141,13 @@ class Hold:
     def _give_back(self, limits: Sequence[Limit]) -> None:
         if limits and self._is_in_redis:
             arguments = self._token, *(limit.capacity for limit in limits)
-            self._shared.events.insist(lambda: self._shared.link.run("limits_release", _keys(limits), *arguments))
+            self._context.events.write(lambda: self._context.pipeline.run("limits_release", _keys(limits), *arguments))
 
     def _renew(self) -> None:
         # Until `take` is answered there may be nothing to renew, and a renewal would force its way in.
         if self._lease and self._slots and self._limiter.holds(self._slots[0], self._token):
-            reply = self._shared.link.run(
-                "limits_renew", _keys(self._slots), self._token, self._shared.leases.length_ms
+            reply = self._context.pipeline.run(
+                "limits_renew", _keys(self._slots), self._token, self._context.leases.length_ms
             )
             self._is_in_redis = True
             self._lease.extend_on(reply)

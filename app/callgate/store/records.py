@@ -4,18 +4,18 @@ from collections.abc import Sequence
 
 from callgate import jsonio
 from callgate.model import Error, Event, Kind, Outcome
-from callgate.store.shared import Shared
+from callgate.store.context import StoreContext
 
 SHARDS = [f"{shard:02x}" for shard in range(256)]
 
 
-def claim_keys(shared: Shared, digest: str) -> tuple[str, str]:
+def claim_keys(context: StoreContext, digest: str) -> tuple[str, str]:
     """An idempotency key's record, and the list of uncertain writes for its shard."""
-    return shared.key("key", digest[:2], digest[2:]), uncertain_key(shared, digest[:2])
+    return context.key("key", digest[:2], digest[2:]), uncertain_key(context, digest[:2])
 
 
-def uncertain_key(shared: Shared, shard: str) -> str:
-    return shared.key("uncertain", shard, ":v1")
+def uncertain_key(context: StoreContext, shard: str) -> str:
+    return context.key("uncertain", shard, ":v1")
 
 
 def digest_of(claim_key: str) -> str:

@@ -148,7 +148,7 @@ def connect(config: Config) -> Server:
     """Opens no connection yet."""
     options: dict[str, Any] = {
         "retry": Retry(NoBackoff(), 0),  # by default a script whose reply is lost is silently run again
-        "socket_timeout": None,  # the link keeps the time itself
+        "socket_timeout": None,  # the pipeline keeps the time itself
         "socket_connect_timeout": 1,
         "max_connections": 1024,
         "protocol": 2,

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Callable, Iterator
 
-from callgate.store.link import Link
+from callgate.store.pipeline import RedisPipeline
 
 _QUIET_S = 2
 _RETRY_S = 0.1
@@ -13,8 +13,8 @@ Listener = Callable[[], None]
 
 
 class Signals:
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, pipeline: RedisPipeline) -> None:
+        self._pipeline = pipeline
         self._listeners: dict[str, dict[Listener, None]] = {}
         self.connected = asyncio.Event()
 
@@ -48,7 +48,7 @@ class Signals:
 
     async def receive(self) -> None:
         while True:
-            with contextlib.suppress(Exception):  # the link reports an outage; here it only means trying again
+            with contextlib.suppress(Exception):  # the pipeline reports an outage; here it only means trying again
                 await self._receive_until_lost()
             self.connected.clear()
             await asyncio.sleep(_RETRY_S)
@@ -56,8 +56,8 @@ class Signals:
     async def _receive_until_lost(self) -> None:
         """One timeout spans it all, as the library reconnects by itself and may then wait for ever."""
         loop = asyncio.get_running_loop()
-        async with self._link.server.subscriber() as subscriber, asyncio.timeout(2 * _QUIET_S) as silence:
-            await subscriber.subscribe(self._link.channel)
+        async with self._pipeline.server.subscriber() as subscriber, asyncio.timeout(2 * _QUIET_S) as silence:
+            await subscriber.subscribe(self._pipeline.channel)
             while True:
                 if not (message := await subscriber.get_message(timeout=_QUIET_S)):
                     await subscriber.ping()

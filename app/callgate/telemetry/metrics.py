@@ -52,7 +52,7 @@ class Metrics(Observer, Collector):
             registry=own,
             multiprocess_mode="livemin",
         )
-        store.link.on_error = counter("store_errors", "Operations on Redis that failed.").inc
+        store.pipeline.on_error = counter("store_errors", "Operations on Redis that failed.").inc
         if os.environ.get(SHARED_FOLDER):
             self._exposed = CollectorRegistry()
             MultiProcessCollector(self._exposed)  # type: ignore[no-untyped-call]

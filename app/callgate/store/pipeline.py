@@ -15,7 +15,7 @@ from callgate.store.servers import Invocation, Server
 from callgate.tasks import spawn, stop
 
 _TICK_S = 0.25
-_PATIENCE_TICKS = 6
+_TIMEOUT_TICKS = 6
 """Ticks rather than seconds, so that a worker which was itself stalled does not blame Redis."""
 _PROBE_PAUSE_S = 0.1
 _MAX_TRIPS = 8
@@ -34,10 +34,10 @@ Tail = Callable[[], Sequence[bytes]]
 class StoreError(Exception):
     """An operation failed. If it was `sent`, it may have taken effect, or may do so yet."""
 
-    def __init__(self, cause: str, *, sent: bool, passing: bool = True) -> None:
+    def __init__(self, cause: str, *, sent: bool, is_transient: bool = True) -> None:
         super().__init__(cause)
         self.sent = sent
-        self.passing = passing
+        self.is_transient = is_transient
 
 
 @dataclass(slots=True)
@@ -57,12 +57,12 @@ class _Operation:
 
 
 @dataclass(slots=True)
-class _Trip:
+class _RoundTrip:
     operations: list[_Operation]
     ticks: int = 0
 
 
-class Link:
+class RedisPipeline:
     def __init__(self, server: Server, prefix: str) -> None:
         self.server = server
         self.prefix = prefix
@@ -72,7 +72,7 @@ class Link:
         """Called when a node is lost or back."""
         self.recoveries = 0
         """How often a node has come back."""
-        self._lanes: dict[str, _Lane] = {}
+        self._lanes: dict[str, _NodeQueue] = {}
 
     @property
     def problem(self) -> str | None:
@@ -81,7 +81,7 @@ class Link:
     def run(self, name: str, keys: Sequence[str], *arguments: Any, size: int = 0, tail: Tail | None = None) -> Reply:
         """Queue one `op` of the script. The reply may be ignored. While its node is down, it fails at once."""
         node = self.server.node_of(keys[0])
-        lane = self._lanes.get(node) or self._lanes.setdefault(node, _Lane(self))
+        lane = self._lanes.get(node) or self._lanes.setdefault(node, _NodeQueue(self))
         operation = _Operation(name, keys, arguments, size, asyncio.get_running_loop().create_future(), tail)
         lane.add(operation)
         return operation.reply
@@ -92,7 +92,7 @@ class Link:
             for lane in list(self._lanes.values()):
                 lane.tick()
 
-    async def settle(self) -> None:
+    async def flush(self) -> None:
         """Wait until what was queued has been answered or has failed."""
         if replies := [operation.reply for lane in self._lanes.values() for operation in lane.unanswered()]:
             await asyncio.wait(replies)
@@ -102,14 +102,14 @@ class Link:
             await lane.close()
 
 
-class _Lane:
+class _NodeQueue:
     """The traffic to one node."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, pipeline: RedisPipeline) -> None:
         self.problem: str | None = None
-        self._link = link
+        self._pipeline = pipeline
         self._queue: deque[_Operation] = deque()
-        self._trips: dict[asyncio.Task[None], _Trip] = {}
+        self._trips: dict[asyncio.Task[None], _RoundTrip] = {}
         self._is_boarding = False
         self._recovery: asyncio.Task[None] | None = None
         self._next_probe_at = 0.0
@@ -127,7 +127,7 @@ class _Lane:
     def tick(self) -> None:
         for trip in list(self._trips.values()):
             trip.ticks += 1
-            if trip.ticks >= _PATIENCE_TICKS and trip.operations:
+            if trip.ticks >= _TIMEOUT_TICKS and trip.operations:
                 self._go_down("no answer in time", trip.operations[0].keys[0])
 
     async def close(self) -> None:
@@ -142,10 +142,10 @@ class _Lane:
             asyncio.get_running_loop().call_soon(self._board)
 
     def _board(self) -> None:
-        trip = _Trip([])
+        trip = _RoundTrip([])
         self._trips[spawn(self._travel(trip))] = trip
 
-    async def _travel(self, trip: _Trip) -> None:
+    async def _travel(self, trip: _RoundTrip) -> None:
         self._is_boarding, size = False, 0
         while self._queue and len(trip.operations) < _TRIP_OPERATIONS and size < _TRIP_BYTES:
             trip.operations.append(self._queue.popleft().complete())
@@ -161,7 +161,7 @@ class _Lane:
             self._board_soon()
 
     async def _exchange(self, operations: list[_Operation]) -> None:
-        server = self._link.server
+        server = self._pipeline.server
         groups: dict[str, list[_Operation]] = {}
         for operation in operations:
             groups.setdefault(server.slot_of(operation.keys[0]), []).append(operation)
@@ -174,7 +174,7 @@ class _Lane:
                     refusal = cause
                 else:
                     log.error("store.refused", operation=group[place].name, cause=cause)
-                self._fail(group[place], StoreError(cause, sent=True, passing=passing))
+                self._fail(group[place], StoreError(cause, sent=True, is_transient=passing))
             for operation, reply in zip(group, replies, strict=False):
                 if not operation.reply.done():
                     operation.reply.set_result(reply)
@@ -184,7 +184,7 @@ class _Lane:
 
     def _invocation(self, operations: list[_Operation]) -> Invocation:
         keys: list[str] = []
-        arguments: list[Any] = [self._link.channel]
+        arguments: list[Any] = [self._pipeline.channel]
         for operation in operations:
             keys += operation.keys
             arguments += operation.name, len(operation.keys), len(operation.arguments)
@@ -193,7 +193,7 @@ class _Lane:
 
     def _fail(self, operation: _Operation, error: StoreError) -> None:
         if not operation.reply.done():
-            self._link.on_error()
+            self._pipeline.on_error()
             operation.reply.set_exception(error)
             operation.reply.exception()  # marks it as seen, since nobody need wait for it
 
@@ -212,16 +212,16 @@ class _Lane:
             return
         log.error("store.down", cause=cause)
         self._abandon(cause)
-        self._recovery = spawn(self._recover(f"{self._link.prefix}:probe:{{{self._link.server.slot_of(key)}}}"))
-        self._link.on_change()
+        self._recovery = spawn(self._recover(f"{self._pipeline.prefix}:probe:{{{self._pipeline.server.slot_of(key)}}}"))
+        self._pipeline.on_change()
 
     async def _recover(self, key: str) -> None:
         while self.problem:
             await asyncio.sleep(max(0, self._next_probe_at - time.monotonic()))
             try:
                 async with asyncio.timeout(5):
-                    await self._link.server.reconnect()
-                async with asyncio.timeout(_TICK_S * _PATIENCE_TICKS):
+                    await self._pipeline.server.reconnect()
+                async with asyncio.timeout(_TICK_S * _TIMEOUT_TICKS):
                     await self._exchange([_Operation("probe", [key], (), 0, asyncio.Future())])
             except Exception as error:
                 self.problem = _describe(error)
@@ -229,8 +229,8 @@ class _Lane:
                 self.problem = None
             self._next_probe_at = time.monotonic() + _PROBE_PAUSE_S  # also after a good one: the rest may still fail
         log.info("store.up")
-        self._link.recoveries += 1
-        self._link.on_change()
+        self._pipeline.recoveries += 1
+        self._pipeline.on_change()
 
 
 def _describe(error: Exception) -> str:
