@@ -99,6 +99,8 @@ class Call:
     depends_on: Sequence[str] = ()
     refusal: Error | None = None
     """Set on a call that is known to be unfit to run, such as one cut off mid-stream. It is answered with this."""
+    skip: Error | None = None
+    """Set on a call that is not to run now, but may have run when it was sent before. Its key is still looked at."""
 
 
 @dataclass(slots=True)
@@ -167,6 +169,7 @@ class Identity:
     tools: Sequence[str] | None = None
     """Patterns of the tools that exist for it; None for all."""
     admin: bool = True
+    max_open_calls: int | None = None
 
 
 @dataclass(slots=True)

@@ -50,7 +50,7 @@ async def test_wrong_shape(gateway, body, words):
     status, detail = refusal(await gateway.http.post("/v1/batches", json=body))
     assert status == 422
     assert words in detail
-    assert gateway.parts.dispatcher.load == 0
+    assert gateway.parts.dispatcher.load.total == 0
 
 
 @pytest.mark.parametrize(

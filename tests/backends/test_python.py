@@ -121,7 +121,7 @@ async def test_ways_of_failing(start_tools, is_write, how, acted, kind, may_have
 
 @pytest.mark.parametrize("name", ["block", "ignore_cancellation"])
 async def test_an_attempt_that_cannot_be_stopped_times_out_and_keeps_its_place(start_tools, name):
-    gateway = await start_tools(name, "next_day", max_concurrency=1, max_wait_ms=200)
+    gateway = await start_tools(name, "next_day", max_concurrency=1, max_wait_ms=500, timeout_ms=100, late_answer_ms=0)
     assert (await gateway.one(call(name) | {"timeout_ms": 100}))["error"]["kind"] == "timeout"
     other = call("next_day", day="2024-01-01")
     assert (await gateway.one(other))["error"]["kind"] == "rate_limited"
@@ -134,7 +134,7 @@ async def test_a_call_that_times_out_waiting_for_a_thread_never_runs(start_tools
     gateway = await start_tools("block", threads=2, timeout_ms=200)
     results = await gateway.results(*(call("block", name) for name in "abc"))
     assert [results[name]["error"]["kind"] for name in "ab"] == ["timeout"] * 2
-    assert results["c"]["status"] == "error"
+    assert results["c"]["error"].items() >= {"kind": "transient", "may_have_run": False, "attempts": 3}.items()
     assert runs == ["block"] * 2
 
 
@@ -191,9 +191,8 @@ async def test_an_attempt_is_sent_only_once_it_has_a_thread(begin):
 
 
 async def test_a_thread_keeps_its_attempt_open_and_gives_the_real_outcome(begin):
-    attempt, task = begin("block", Mock())
+    _, task = begin("block", Mock())
     await eventually(lambda: runs)
-    task = attempt.lingering or task
     for _ in range(3):
         assert task.cancel()
         await asyncio.sleep(0)

@@ -82,10 +82,10 @@ async def test_a_503_is_sent_again_until_patience_ends(gateway, backend, connect
     with pytest.raises(callgate.GatewayUnreachable, match="503: This worker is shutting down"):
         await connect(patience_s=0).call("write")
 
-    def refuse_once():
+    def refuse_once(*request):
         del dispatcher.check_room
         try:
-            dispatcher.check_room()
+            dispatcher.check_room(*request)
         finally:
             dispatcher.is_draining = False
 

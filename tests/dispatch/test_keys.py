@@ -109,12 +109,14 @@ async def test_a_duplicate_runs_itself_if_the_key_is_freed(gateway, backend):
     assert (await waiting.next()).items() >= {"status": "ok", "replayed": False, "attempts": 1}.items()
 
 
-async def test_a_duplicate_waits_no_longer_than_it_could_have_taken_itself(start, backend):
-    gateway = await start(backends=backend.config(max_attempts=1, max_wait_ms=0))
-    await gateway.stream(call("a", "write", "hold", key="k"))
+async def test_a_duplicate_waits_as_long_as_the_call_that_it_follows_takes(start, backend):
+    """Its own attempts could have taken 1 ms each, and the other call's are far apart."""
+    gateway = await start(backends=backend.config(max_wait_ms=400))
+    busy = {"status": 429, "headers": {"Retry-After": "0.4"}}
+    write = call("a", "write", [busy, busy, {"after_ms": 600}], key="k")
+    await gateway.stream(write)
     await backend.reached("a")
-    error = (await gateway.one(call("a", "write", "hold", key="k", timeout_ms=50)))["error"]
-    assert (error["kind"], error["may_have_run"], error["attempts"]) == ("timeout", True, 0)
+    assert (await gateway.one(write | {"timeout_ms": 1})).items() >= {"status": "ok", "replayed": True}.items()
 
 
 async def test_a_claim_is_renewed_while_its_call_runs(start, backend, on_each_store):

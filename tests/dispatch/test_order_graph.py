@@ -14,11 +14,11 @@ def batches(draw):
     """Needs and `after` follow a hidden order, so there is no cycle, but the list is in another."""
     tools = sorted(draw(st.lists(st.sampled_from(TOOLS), min_size=1, max_size=12)))
     after = {tool: draw(st.lists(st.sampled_from(TOOLS[:n]), max_size=1)) if n else [] for n, tool in enumerate(TOOLS)}
-    lanes = st.dictionaries(st.sampled_from(["backend", "file:a", "file:b"]), st.booleans())
+    locks = st.dictionaries(st.sampled_from(["backend", "file:a", "file:b"]), st.booleans())
     steps = []
     for n, tool in enumerate(tools):
         needs = draw(st.lists(st.sampled_from([step.id for step in steps]), max_size=2)) if steps else []
-        steps.append(Step(str(n), tool, needs, after[tool], list(draw(lanes).items())))
+        steps.append(Step(str(n), tool, needs, after[tool], list(draw(locks).items())))
     return draw(st.permutations(steps))
 
 
@@ -35,7 +35,7 @@ def list_order(steps):
 
 def rivals(step, steps, ranked):
     def clash(other):
-        return any(name == theirs and (alone or too) for name, alone in step.lanes for theirs, too in other.lanes)
+        return any(name == theirs and (alone or too) for name, alone in step.locks for theirs, too in other.locks)
 
     return {other.id for other in steps if ranked.index(other.id) < ranked.index(step.id) and clash(other)}
 

@@ -188,7 +188,7 @@ async def test_a_turn_can_be_cancelled_while_it_uploads(upload, gateway, backend
     await upload.begin(calls("write"))
     await gateway.http.post(f"/v1/batches/{upload.id}/cancel")
     assert (kinds(await upload.ended()), backend.tags) == (["cancelled"], [])
-    await eventually(lambda: gateway.parts.dispatcher.load == 0)
+    await eventually(lambda: gateway.parts.dispatcher.load.total == 0)
 
 
 async def test_a_client_that_reads_nothing_until_its_upload_ends_is_not_stalled(gateway, backend):
@@ -196,7 +196,7 @@ async def test_a_client_that_reads_nothing_until_its_upload_ends_is_not_stalled(
 
     async def body():
         yield lines(calls(*["read"] * 16, script=script))
-        await eventually(lambda: gateway.parts.dispatcher.load == 1 and backend.count() == 16)
+        await eventually(lambda: gateway.parts.dispatcher.load.total == 1 and backend.count() == 16)
         for _ in range(16):
             yield lines([chunk(content="y" * 2**20)])
 
@@ -258,4 +258,4 @@ async def test_a_bad_request_is_refused_before_anything_runs(gateway, backend, t
     response = await gateway.http.post(f"/v1/turns/{target}", content=body, headers=NDJSON)
     assert (response.status_code, response.headers["Content-Type"]) == (status, "application/problem+json")
     assert words in response.json()["detail"]
-    assert (backend.count(), gateway.parts.dispatcher.load) == (0, 0)
+    assert (backend.count(), gateway.parts.dispatcher.load.total) == (0, 0)

@@ -1,6 +1,7 @@
 """Each place where a keyed write can stop, by a kill or by a cancel, and what a resend then finds."""
 
 import asyncio
+from unittest.mock import Mock
 
 import pytest
 
@@ -61,9 +62,10 @@ async def test_a_kill(start_pair, proxy, backend, place, resend, runs):
 )
 async def test_a_cancel(proxied, direct, proxy, backend, monkeypatch, place, answer, resend):
     monkeypatch.setattr(pipeline, "_TIMEOUT_TICKS", 1000)
+    proxied.parts.dispatcher.observers.add(Mock(call_answered=(answered := Mock())))
     stream, trap = await bring_to(place, proxied, proxy, backend)
     assert (await cancel(direct, stream.batch_id)).status_code == 202
-    await eventually(lambda: proxied.parts.dispatcher.load == 0)
+    await eventually(lambda: answered.call_count == 2)
     await deliver_late(proxied, trap)
     backend.release()
 
@@ -75,7 +77,7 @@ async def test_a_cancel(proxied, direct, proxy, backend, monkeypatch, place, ans
 async def deliver_late(gateway, trap):
     """Deliver the held trip only after a later one, on another connection, has been answered."""
     store = gateway.parts.store
-    await store.pipeline.run("probe", [store.context.key("probe", "test")])
+    await store.pipeline.run("probe", [store.context.key("probe", "test")], parse=bool)
     if trap:
         await trap.deliver()
 

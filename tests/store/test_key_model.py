@@ -99,7 +99,9 @@ class Machine:
         assert (await self._raw.zscore(self._list, self._key) is not None) == self.model.is_listed
 
     def _run(self, name, *arguments):
-        return self._store.pipeline.run(name, [self._key] if self._flag else [self._key, self._list], *arguments)
+        return self._store.pipeline.run(
+            name, [self._key] if self._flag else [self._key, self._list], *arguments, parse=lambda reply: reply
+        )
 
     def _compare(self, reply, expected):
         self.found[expected] += 1

@@ -8,16 +8,16 @@ from redis.asyncio.client import PubSub
 
 from callgate.config import load_config
 from callgate.model import Call, Caller, Event
-from callgate.store import Store, StoreError
+from callgate.store import LogState, Store, StoreError
 from callgate.store.batch_log import BatchLog
-from callgate.store.limits import Limiter, LimitPermit
+from callgate.store.limits import Limiter
 
 EVENTS = [Event("accepted", b"{}"), Event("result", b'{"id":"a"}', answers=0, ok=True), Event("done", b"{}")]
 
 
 def open_log(store, stops):
     log = BatchLog(store.context, "batch", Caller(), stops.append)
-    log.announce([(Call("a", 0, "write"), "digest")])
+    log.add_calls([(Call("a", 0, "write"), "digest")])
     log.append(EVENTS[0])
     return log
 
@@ -28,18 +28,19 @@ async def names(store):
 
 async def test_limits_are_taken_all_at_once_or_not_at_all(store):
     wide, narrow = store.limiter.slots("shop", "wide", "", 5), store.limiter.rate("shop", "narrow", "", 1, 60_000)
-    first, second = (LimitPermit(Limiter(store.context), [wide, narrow]) for _ in range(2))
-    assert await first.take(needs_store=True) is None
-    assert (await second.take(needs_store=True)).limit is narrow
+    first, second = (Limiter(store.context).permit([wide, narrow]) for _ in range(2))
+    assert await first.acquire(needs_store=True) is None
+    assert (await second.acquire(needs_store=True)).limit is narrow
     assert [await store.limiter.used(limit) for limit in (wide, narrow)] == [1, 1]
-    first.release(used=True)
+    first.release(was_used=True)
     assert [await store.limiter.used(limit) for limit in (wide, narrow)] == [0, 1]
 
 
 async def test_a_place_that_is_taken_twice_counts_once(store):
     limit = store.limiter.slots("shop", "all", "", 1)
     for _ in range(2):
-        assert (await store.pipeline.run("limits_take", [limit.key], "token", 1, 60_000))[0] == 0
+        keys = limit.key, limit.waiters_key
+        assert (await store.pipeline.run("limits_take", keys, "token", "worker", 1, 60_000, parse=list))[0] == 0
     assert await store.limiter.used(limit) == 1
 
 
@@ -61,23 +62,23 @@ async def test_an_owner_makes_up_for_a_batch_that_redis_lost(store, raw):
     assert (await store.batches.read("batch", with_calls=True)).calls() == [(Call("a", 0, "write"), "digest")]
 
 
-async def test_a_seal_stands_and_stops_the_owner(store):
+async def test_finalizing_stands_and_stops_the_owner(store):
     await (log := open_log(store, stops := [])).save()
     seen = await store.batches.read("batch")
-    assert [await store.batches.seal(seen, EVENTS[1:]) for _ in range(2)] == [True, False]
+    assert [await store.batches.finalize(seen, EVENTS[1:]) for _ in range(2)] == [True, False]
     log.append(Event("result", b'{"late":true}', answers=0))
     await log.save()
-    assert set(stops) == {"sealed"}
+    assert set(stops) == {LogState(is_finalized=True)}
     assert [event.data for event in (await store.batches.read("batch", 0)).events] == [it.data for it in EVENTS]
 
 
-async def test_a_batch_whose_owner_has_shown_life_is_not_sealed(store, raw):
+async def test_a_batch_whose_owner_has_shown_life_is_not_finalized(store, raw):
     await (log := open_log(store, [])).save()
     await raw.hset(store.context.key("batch", "batch"), "lease", 1)
     seen = await store.batches.read("batch")
     await log.save()
     assert seen.is_lapsed
-    assert not await store.batches.seal(seen, EVENTS[1:])
+    assert not await store.batches.finalize(seen, EVENTS[1:])
 
 
 async def test_a_record_of_a_later_format_fails_only_its_own_operation(store, raw):

@@ -44,7 +44,7 @@ def create_app(config: Config | Mapping[str, Any] | str | os.PathLike[str]) -> F
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.gateway = gateway
-    app.add_middleware(AuthMiddleware, config=config)
+    app.add_middleware(AuthMiddleware, take_snapshot=lambda: gateway.snapshot)
     answer_with_problems(app)
     # The busiest route has nothing for FastAPI to inject, so it is served bare. Its router only documents it.
     app.add_route("/v1/batches", batches.run_batch, ["POST"], include_in_schema=False)

@@ -7,7 +7,9 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from callgate.api.problems import Problem
 from callgate.config.schema import Limits
 from callgate.dispatch import Options
-from callgate.model import DEFAULT_CONCURRENCY, Call
+from callgate.model import DEFAULT_CONCURRENCY, Call, Error, Kind
+
+_SKIPPED = Error(Kind.CANCELLED, "Not run, because the request said to skip it.")
 
 
 def _whole(value: Any) -> Any:
@@ -56,6 +58,12 @@ class ToolCall(_Closed):
     """For each attempt, in place of the tool's own."""
     depends_on: Annotated[list[_Id], Field(fail_fast=True)] | None = None
     """Ids of calls that must succeed first."""
+    skip: bool | None = None
+    """For a resend: do not run this call. It is answered `cancelled`, and the calls that need it fail."""
+
+    def call(self, index: int) -> Call:
+        options = self.idempotency_key, self.timeout_ms, self.depends_on or ()
+        return Call(self.id, index, self.name, self.arguments, *options, skip=_SKIPPED if self.skip else None)
 
 
 class BatchRequest(RunOptions):
@@ -68,7 +76,4 @@ class BatchRequest(RunOptions):
                 raise Problem(422, f"calls[{index}].id: {call.id[:200]!r} is a duplicate of calls[{first}].id")
             if (call.timeout_ms or 0) > (cap := limits.max_timeout_ms):
                 raise Problem(422, f"calls[{index}].timeout_ms: is over the limit of {cap} (max_timeout_ms)")
-        return [
-            Call(it.id, index, it.name, it.arguments, it.idempotency_key, it.timeout_ms, it.depends_on or ())
-            for index, it in enumerate(self.calls)
-        ]
+        return [call.call(index) for index, call in enumerate(self.calls)]

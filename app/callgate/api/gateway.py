@@ -6,11 +6,13 @@ from collections.abc import AsyncIterator
 
 from fastapi import Request
 
+from callgate.clock import Clock
 from callgate.config import Config
 from callgate.dispatch import Dispatcher
+from callgate.dispatch.orphans import Orphans
 from callgate.registry import Registry
+from callgate.registry.snapshot import Snapshot
 from callgate.store import Store
-from callgate.tasks import spawn
 from callgate.telemetry.logs import Logs
 from callgate.telemetry.metrics import Metrics
 from callgate.telemetry.otel import tracing
@@ -19,27 +21,41 @@ _LAST_READ_S = 0.3
 
 
 class Gateway:
+    """Builds a worker's parts and connects them. The routes reach everything through it."""
+
     def __init__(self, config: Config) -> None:
         """Reaches nothing. Raises `ConfigError`."""
         self.config = config
         self.registry = Registry(config)
         self.store = Store(config)
-        self.metrics = Metrics(self.registry, self.store)
-        self.dispatcher = Dispatcher(self.registry, self.store, [self.metrics, Logs(config)])
+        self.dispatcher = Dispatcher(self.store, Clock())
+        self.orphans = Orphans(self.store, lambda: self.registry.tools, self.dispatcher.observers)
+        self.metrics = Metrics(self.registry, self.store, self.dispatcher.load)
+        self.dispatcher.observers.add(self.metrics)
+        self.dispatcher.observers.add(Logs(config))
         self.closing = asyncio.Event()
         """Set once it has drained. Streams that follow other workers' batches then end, to be resumed elsewhere."""
+        self._snapshot = Snapshot(config, self.registry.tools, self.registry.scrub)
         self._drain_ends: float | None = None
+
+    @property
+    def snapshot(self) -> Snapshot:
+        """For a request that arrives now."""
+        if self._snapshot.tools is not self.registry.tools:
+            self._snapshot = Snapshot(self.config, self.registry.tools, self.registry.scrub)
+        return self._snapshot
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Raises `ConfigError` for a fault that shows only once the backends have been asked for their tools."""
         async with contextlib.AsyncExitStack() as stack:
-            await stack.enter_async_context(tracing(self.dispatcher))
+            await stack.enter_async_context(tracing(self.dispatcher.observers))
             stack.push_async_callback(self.store.close)
             stack.push_async_callback(self.registry.close)
             await self.store.start()
             await self.registry.start()
-            stack.callback(spawn(self.metrics.watch_backends()).cancel)
+            self.store.loops.start("metrics", self.metrics.update_forever)
+            self.store.loops.start("orphans", self.orphans.sweep_forever)
             stack.push_async_callback(self.drain)
             yield
 

@@ -23,8 +23,11 @@ async def liveness() -> dict[str, str]:
 @router.get("/readyz", responses=schemas.problems(503), openapi_extra=_NO_KEY)
 async def readiness(request: Request) -> dict[str, str]:
     """The worker takes batches. It stays ready without Redis, as it can still run most calls."""
-    if gateway_of(request).dispatcher.is_draining:
+    gateway = gateway_of(request)
+    if gateway.dispatcher.is_draining:
         raise Problem(503, "This worker is shutting down.", {"Retry-After": "1"})
+    if failing := gateway.store.loops.failing:
+        raise Problem(503, f"Background work keeps crashing: {', '.join(failing)}. See the log.", {"Retry-After": "1"})
     return {"status": "ready"}
 
 
@@ -33,4 +36,6 @@ async def readiness(request: Request) -> dict[str, str]:
 )
 async def metrics(request: Request) -> Response:
     """For Prometheus. One scrape covers all of a server's workers."""
-    return Response(await gateway_of(request).metrics.scrape(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    gateway = gateway_of(request)
+    await gateway.orphans.sweep()
+    return Response(await gateway.metrics.scrape(), media_type=CONTENT_TYPE_PLAIN_0_0_4)

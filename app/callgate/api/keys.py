@@ -1,4 +1,4 @@
-"""Looking at what an idempotency key holds, and freeing it: how an admin settles an uncertain write."""
+"""Looking at what an idempotency key holds, and freeing it: how an admin resolves an uncertain write."""
 
 import re
 from datetime import UTC, datetime
@@ -12,7 +12,7 @@ from callgate.api.auth import client_of, require_admin
 from callgate.api.gateway import gateway_of
 from callgate.api.problems import Problem
 from callgate.model import Kind
-from callgate.store.key_admin import KeyRecord
+from callgate.store import KeyRecord
 
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 _FREE = "key_digest: this key is free. It was never used, has expired, or its call left nothing to keep."

@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from callgate import jsonio
-from callgate.dispatch import OrderError, Unavailable
+from callgate.dispatch import OrderError, OverQuota, Unavailable
 from callgate.store import StoreError
 
 _MAX_FAULTS = 10
@@ -51,8 +51,8 @@ def answer_with_problems(app: FastAPI) -> None:
     async def handle(_: Request, error: Exception) -> Response:
         return _as_problem(error).response()
 
-    expected = Problem, RequestValidationError, HTTPException, ClientDisconnect, OrderError, Unavailable, StoreError
-    for kind in (*expected, Exception):
+    of_requests = Problem, RequestValidationError, HTTPException, ClientDisconnect, OrderError
+    for kind in (*of_requests, OverQuota, Unavailable, StoreError, Exception):
         app.add_exception_handler(kind, handle)
 
 
@@ -70,6 +70,8 @@ def _as_problem(error: Exception) -> Problem:
             return Problem(400, "body: broke off before its end")
         case OrderError():
             return Problem(422, f"calls: {error}")
+        case OverQuota():
+            return Problem(429, str(error), _TRY_AGAIN)
         case Unavailable():
             return Problem(503, str(error), _TRY_AGAIN)
         case StoreError():

@@ -9,11 +9,10 @@ from pydantic import BaseModel, ValidationError
 from starlette.requests import ClientDisconnect
 
 from callgate import jsonio
-from callgate.api.auth import client_of
-from callgate.api.gateway import gateway_of
+from callgate.api.auth import client_of, snapshot_of
 from callgate.api.problems import Problem, wrong_shape
+from callgate.clock import Timeout
 from callgate.model import Caller
-from callgate.timeouts import Timeout
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -58,7 +57,7 @@ async def read_json(request: Request) -> Any:
 
 
 async def read_body(request: Request) -> bytes:
-    limit = gateway_of(request).config.limits.max_body_bytes
+    limit = snapshot_of(request).config.limits.max_body_bytes
     size, parts = int(request.headers.get("content-length", 0)), []
     if size <= limit:
         size = 0
@@ -73,7 +72,7 @@ async def read_body(request: Request) -> bytes:
 
 async def chunks_of(request: Request) -> AsyncIterator[bytes]:
     """The body as it comes. Raises ClientDisconnect if it breaks off, and a 408 `Problem` if it falls silent."""
-    idle_ms, has_more = gateway_of(request).config.limits.upload_idle_ms, True
+    idle_ms, has_more = snapshot_of(request).config.limits.upload_idle_ms, True
     while has_more:
         try:
             with Timeout(idle_ms / 1000):

@@ -155,6 +155,7 @@ _REFUSALS = {
     409: "The key's call is still running",
     413: "Over a size limit",
     422: "The wrong shape, or an option over its cap",
+    429: "The client has its `max_open_calls` open. See Retry-After",
     503: "The worker is full or draining, or the store is down. See Retry-After",
 }
 _EVENTS = {
@@ -180,7 +181,7 @@ RUN_RESPONSES: Responses = {
         "headers": {"Callgate-Batch-Id": {"schema": {"type": "string"}}},
         "content": {"text/event-stream": _EVENTS, "application/json": {"schema": _reference(BatchState)}},
     },
-    **problems(400, 401, 403, 408, 413, 422, 503),
+    **problems(400, 401, 403, 408, 413, 422, 429, 503),
 }
 FOLLOW_RESPONSES: Responses = {
     200: {"description": _STREAM, "content": {"text/event-stream": _EVENTS}},

@@ -1,7 +1,7 @@
 """GET /v1/status: what an operator wants to know first. It answers without the store too."""
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterable
 from typing import Literal, TypeVar
 
 from fastapi import APIRouter, Depends, Request
@@ -13,11 +13,9 @@ from callgate.api.gateway import Gateway, gateway_of
 from callgate.api.keys import KeySummary, moment
 from callgate.api.stored import head_of
 from callgate.config.policy import LimitedPolicy
-from callgate.dispatch.quotas import backend_limits, tool_limits
+from callgate.dispatch.limits import backend_limits, tool_limits
 from callgate.registry import Tool
-from callgate.store import Store, StoreError
-from callgate.store.batch_reader import Page
-from callgate.store.limits import Limit
+from callgate.store import Limit, Page, Store, StoreError
 
 T = TypeVar("T")
 
@@ -80,7 +78,7 @@ async def _tool(gateway: Gateway, tool: Tool) -> shapes.ToolStatus:
     breaker = store.breaker(tool.name, tool.policy.breaker)
     breaker.refresh()
     limits = await _usage(store, tool.settings, tool_limits(tool, store.limiter))
-    await breaker.catch_up()
+    await breaker.wait_until_fresh()
     return shapes.ToolStatus(
         name=tool.name,
         backend=tool.backend,
@@ -88,14 +86,14 @@ async def _tool(gateway: Gateway, tool: Tool) -> shapes.ToolStatus:
         effect="read" if tool.policy.read_only else "write" if tool.is_write else "repeatable",
         breaker=shapes.BreakerStatus(
             state="open" if breaker.is_open else "closed" if tool.policy.breaker else "off",
-            retry_after_ms=breaker.shut_ms,
+            retry_after_ms=breaker.retry_after_ms,
         ),
         paused_ms=breaker.paused_ms,
         limits=limits,
     )
 
 
-async def _usage(store: Store, section: LimitedPolicy, limits: list[Limit]) -> list[shapes.LimitStatus]:
+async def _usage(store: Store, section: LimitedPolicy, limits: Iterable[Limit]) -> list[shapes.LimitStatus]:
     return [
         shapes.LimitStatus(
             setting="rate_limit" if limit.window_ms else "max_concurrency",
@@ -112,7 +110,7 @@ def _summary(page: Page) -> shapes.BatchSummary:
     return shapes.BatchSummary(
         batch_id=page.batch_id,
         client=page.client,
-        state="lost" if page.sealed or page.is_lapsed else state,
+        state="lost" if page.is_finalized or page.is_lapsed else state,
         opened_at=moment(page.opened),
         duration_ms=(page.ended or page.now) - page.opened,
         succeeded=page.succeeded,

@@ -63,7 +63,7 @@ class BatchSummary(Shape):
     batch_id: str
     client: str
     state: Literal["running", "done", "lost"]
-    """`lost`: its worker has stopped renewing its lease, or it was sealed for that reason."""
+    """`lost`: its worker has stopped renewing its lease, or it was finalized by another for that reason."""
     opened_at: datetime
     duration_ms: int
     succeeded: int

@@ -13,9 +13,9 @@ from callgate.api.auth import client_of
 from callgate.api.gateway import gateway_of
 from callgate.api.problems import Problem
 from callgate.api.streaming import EventStream
-from callgate.dispatch.reading import Reader
+from callgate.dispatch.reader import BatchReader
 from callgate.model import Event
-from callgate.store.batch_reader import Page
+from callgate.store import Page
 from callgate.tasks import spawn
 
 _BATCH_ID = re.compile(r"[0-9a-f]{32}")
@@ -27,7 +27,7 @@ router = APIRouter(prefix="/v1/batches/{batch_id}", tags=["batches"], responses=
 async def read_batch(request: Request, batch_id: str) -> Response:
     """The batch so far."""
     reader = _reader(request, batch_id)
-    if not (page := await reader.settled(await head_of(request, batch_id))):
+    if not (page := await reader.live_or_ended(await head_of(request, batch_id))):
         raise _no_such_batch()
     return StreamingResponse(_json_form(page, reader.stored(page)), media_type="application/json")
 
@@ -49,6 +49,7 @@ async def cancel_batch(request: Request, batch_id: str) -> schemas.Accepted:
     """Answer its open calls `cancelled`. A running write is left to finish, and to record its outcome under its key."""
     await head_of(request, batch_id)
     await gateway_of(request).store.batches.cancel(batch_id)
+    spawn(_reader(request, batch_id).see_cancel_through())
     return schemas.Accepted(batch_id=batch_id)
 
 
@@ -64,9 +65,9 @@ def _no_such_batch() -> Problem:
     return Problem(404, "batch_id: there is no such batch. It may have expired, or was sent with `resumable: false`.")
 
 
-def _reader(request: Request, batch_id: str) -> Reader:
+def _reader(request: Request, batch_id: str) -> BatchReader:
     gateway = gateway_of(request)
-    return Reader(gateway.store.batches, batch_id, gateway.dispatcher.observers)
+    return BatchReader(gateway.store.batches, batch_id, gateway.orphans)
 
 
 async def _json_form(page: Page, events: AsyncIterator[Event]) -> AsyncIterator[bytes]:
@@ -83,7 +84,7 @@ async def _json_form(page: Page, events: AsyncIterator[Event]) -> AsyncIterator[
     yield b"]," + summary[1:]
 
 
-async def _follow(request: Request, reader: Reader, first: int) -> AsyncIterator[list[Event]]:
+async def _follow(request: Request, reader: BatchReader, first: int) -> AsyncIterator[list[Event]]:
     """Until the batch ends, the client leaves, or this worker does."""
     watchers = [spawn(_disconnect(request)), spawn(gateway_of(request).closing.wait())]
     try:

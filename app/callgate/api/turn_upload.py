@@ -13,6 +13,7 @@ from callgate.dispatch import Batch, Dispatcher, Options
 from callgate.dispatch.early import EarlyStart
 from callgate.formats import BadBody, NotJson, TooLarge, Turn, WrongShape
 from callgate.model import Call, Caller, Result
+from callgate.registry.snapshot import Snapshot
 from callgate.tasks import spawn, wait_for_event
 
 _REFUSABLE_S = 0.25
@@ -25,13 +26,20 @@ _STATUSES = {NotJson: 400, TooLarge: 413, WrongShape: 422}
 
 class TurnUpload:
     def __init__(
-        self, turn: Turn, dispatcher: Dispatcher, caller: Caller, options: Options, local: Collection[str]
+        self,
+        turn: Turn,
+        dispatcher: Dispatcher,
+        snapshot: Snapshot,
+        caller: Caller,
+        options: Options,
+        local: Collection[str],
     ) -> None:
         self._turn = turn
         self._dispatcher = dispatcher
+        self._snapshot = snapshot
         self._caller = caller
         self._options = options
-        self._tools = dispatcher.registry.visible_to(caller.client)
+        self._tools = snapshot.tools_of(caller.client)
         self._early = EarlyStart(self._tools, caller.context, local, serial=options.max_concurrency == 1)
         self._batch: Batch | None = None
         self._ready: list[Call] = []
@@ -46,7 +54,7 @@ class TurnUpload:
             await self._wait_for_a_verdict()
             if reading.done() and (fault := reading.exception()) and not self._ready:
                 self._refuse(fault)
-            self._batch = batch = self._dispatcher.open(self._caller, self._options)
+            self._batch = batch = self._dispatcher.open(self._snapshot, self._caller, self._options)
         except BaseException:
             reading.cancel()
             raise
@@ -61,14 +69,14 @@ class TurnUpload:
     async def _wait_for_a_verdict(self) -> None:
         """Until a call may start, the body ends, or it has shown its format and goes on."""
         deadline_ms = self._options.deadline_ms
-        self._dispatcher.load += 1
+        self._dispatcher.load.add_upload(self._caller.client.name, 1)
         try:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(deadline_ms and deadline_ms / 1000):
                     await wait_for_event(self._has_work, _REFUSABLE_S)
                     await self._is_known.wait()
         finally:
-            self._dispatcher.load -= 1
+            self._dispatcher.load.add_upload(self._caller.client.name, -1)
 
     async def _catch_up(self, reading: asyncio.Task[None]) -> None:
         """Hold back the response during a burst: once it has begun, nginx drops an upload that backs up."""
@@ -107,14 +115,14 @@ class TurnUpload:
             self._batch.add(sorted(calls, key=lambda call: call.index))
 
     async def _finish_later(self, batch: Batch, reading: asyncio.Task[None]) -> None:
-        ends: list[asyncio.Future[Any]] = [reading, batch.stopped]
+        ends: list[asyncio.Future[Any]] = [reading, batch.aborted]
         await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
         self._finish(batch, reading)
 
     def _finish(self, batch: Batch, reading: asyncio.Task[None]) -> None:
         refusal = None
         if reading.cancel():
-            refusal = batch.stopped.result().error
+            refusal = batch.aborted.result().error
             self._turn.break_off(refusal.message, refusal.kind)
         elif fault := reading.exception():
             self._turn.break_off(*_cause(fault))

@@ -6,6 +6,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from callgate.api import schemas
+from callgate.api.auth import snapshot_of
 from callgate.api.bodies import RunOptions
 from callgate.api.gateway import gateway_of
 from callgate.api.problems import Problem
@@ -46,13 +47,13 @@ def _documented() -> dict[str, Any]:
 @router.post("/v1/turns/{format}", responses=schemas.RUN_RESPONSES, openapi_extra=_documented())
 async def run_turn(request: Request, format: Format) -> Response:
     """Run the calls in a model's response, whole or still streaming. `done` has the `messages` to append."""
-    gateway, caller = gateway_of(request), caller_of(request)
-    limits = gateway.config.limits
-    gateway.dispatcher.check_room()
+    dispatcher, snapshot, caller = gateway_of(request).dispatcher, snapshot_of(request), caller_of(request)
+    limits = snapshot.config.limits
+    dispatcher.check_room(snapshot, caller.client)
     query = read_query(request, TurnOptions)
     if any("," in name for name in query.local):  # it would match no call, and those meant for approval would run
         raise Problem(422, "local: takes one name. Repeat it for several: ?local=ask_user&local=refund")
     room = Room(query.max_result_chars, query.max_turn_chars)
     turn = Turn(format, request.headers.get("content-type", ""), limits, room)
-    upload = TurnUpload(turn, gateway.dispatcher, caller, query.options(limits), frozenset(query.local))
+    upload = TurnUpload(turn, dispatcher, snapshot, caller, query.options(limits), frozenset(query.local))
     return await respond(request, await upload.start(chunks_of(request)))

@@ -1,6 +1,5 @@
 """What the registry and the dispatcher ask of a backend."""
 
-import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -36,8 +35,6 @@ class Attempt:
     """
     is_queued: bool = False
     """Set while it waits for something of the gateway's own, such as a thread. The breaker ignores a timeout then."""
-    lingering: asyncio.Future[Outcome] | None = None
-    """Work that may outlast the attempt. It keeps the attempt's place under the backend's limits until it ends."""
 
 
 Send = Callable[[Attempt], Awaitable[Outcome]]
@@ -95,16 +92,6 @@ class Backend(ABC):
 
     async def close(self) -> None:  # noqa: B027
         """Release connections and child processes."""
-
-
-async def at_arms_length(send: Send, attempt: Attempt) -> Outcome:
-    """Makes a `Send` of code that may be slow to stop, or never stop: it runs as a task of its own."""
-    work = attempt.lingering = asyncio.ensure_future(send(attempt))
-    try:
-        await asyncio.wait([work])
-    finally:
-        work.cancel()
-    return crashed(asyncio.CancelledError()) if work.cancelled() else work.result()
 
 
 def crashed(error: BaseException) -> Outcome:

@@ -107,8 +107,8 @@ class Policy(Section):
         return {name: getattr(self, name) for name in self.model_fields_set & Policy.model_fields.keys()}
 
 
-class LimitedPolicy(Policy):
-    """A backend's or a tool's section. Its limits are its own, and are never inherited."""
+class Quota(Section):
+    """The most that a backend has been promised it will get, over all workers."""
 
     max_concurrency: Count | None = None
     rate_limit: Annotated[Rate, PlainValidator(_rate)] | None = None
@@ -117,6 +117,28 @@ class LimitedPolicy(Policy):
     def limits(self) -> list[str]:
         """Each one, in words."""
         return [str(it) for it in (self.max_concurrency and f"{self.max_concurrency} at once", self.rate_limit) if it]
+
+
+def _per_field(name: str) -> str:
+    if not re.fullmatch(r"client|context\.[^{}\s]+", name):
+        raise ValueError("cannot divide a limit. Write `client`, or `context.NAME` for a value of the context")
+    return name
+
+
+def _not_empty(quota: Quota) -> Quota:
+    if not quota.limits:
+        raise ValueError("sets no limit. Give it `max_concurrency` or `rate_limit`")
+    return quota
+
+
+class LimitedPolicy(Policy, Quota):
+    """A backend's or a tool's section. Its limits are its own, and are never inherited."""
+
+    per: dict[Annotated[str, AfterValidator(_per_field)], Annotated[Quota, AfterValidator(_not_empty)]] = {}
+
+    @property
+    def has_limits(self) -> bool:
+        return bool(self.max_concurrency or self.rate_limit or self.per)
 
 
 def resolve(*layers: dict[str, Any], origin: Literal["declared", "imported"]) -> Policy:

@@ -36,6 +36,7 @@ class ClientConfig(Section):
     api_key: Annotated[Names, Field(min_length=1, repr=False)]
     tools: Names | None = None
     admin: bool = False
+    max_open_calls: Count | None = None
 
     @field_validator("api_key")
     @classmethod
@@ -86,6 +87,10 @@ class Config(Section):
     @property
     def has_redis(self) -> bool:
         return bool(self.redis_url or self.redis_sentinel)
+
+    def share_of_one_client(self, limit: int) -> int:
+        """How much of one of a worker's limits a client may use. If there are several, none gets the last fifth."""
+        return max(1, limit * 4 // 5) if self.clients and len(self.clients) > 1 else limit
 
     @field_validator("defaults", mode="before")
     @classmethod

@@ -1,9 +1,22 @@
-"""The heart: one batch, one call, their order and the retry rule. The way of a call is `run.py`."""
+"""Running batches and their calls. Read `states.py` for the theory, then `runner.py` for the way of one call."""
 
-from callgate.dispatch.batch import Batch
-from callgate.dispatch.dispatcher import Dispatcher, Unavailable
-from callgate.dispatch.observer import Observer
-from callgate.dispatch.options import Options
+from callgate.dispatch.batch import Batch, Options
+from callgate.dispatch.dispatcher import Dispatcher
+from callgate.dispatch.load import OverQuota, Unavailable
+from callgate.dispatch.observer import Answer, BatchInfo, CallInfo, LostWrite, Observer, Observers
 from callgate.dispatch.order import OrderError
 
-__all__ = ["Batch", "Dispatcher", "Observer", "Options", "OrderError", "Unavailable"]
+__all__ = [
+    "Answer",
+    "Batch",
+    "BatchInfo",
+    "CallInfo",
+    "Dispatcher",
+    "LostWrite",
+    "Observer",
+    "Observers",
+    "Options",
+    "OrderError",
+    "OverQuota",
+    "Unavailable",
+]

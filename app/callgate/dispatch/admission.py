@@ -1,173 +1,178 @@
-"""What an attempt needs before it may start: a seat and budget, the breaker's leave, and room under every limit."""
+"""What an attempt needs before it may start: a slot of its batch, the breaker's consent, and room under every limit."""
 
-import math
-import time
-from collections.abc import Sequence
+from collections.abc import Callable
 
-from callgate.dispatch.lines import Lines, Waiter
-from callgate.dispatch.seats import Seat, Seats
+from callgate.dispatch.context import BatchContext
+from callgate.dispatch.keys import store_is_down
+from callgate.dispatch.limits import limits_of, pause_of, tenant_of
+from callgate.dispatch.plan import Plan
+from callgate.dispatch.queues import Expired, Interrupted, Waiter
+from callgate.dispatch.semaphore import Slot
 from callgate.model import Kind, Refused
-from callgate.registry import Tool
-from callgate.store import Store, StoreError
-from callgate.store.breaker import BreakerPermit, Verdict
-from callgate.store.limits import Limit, LimitExceeded, LimitPermit
-from callgate.store.pipeline import Reply
-from callgate.tasks import wait_for_event
+from callgate.store import BreakerPermit, LimitExceeded, LimitPermit, StoreError, Verdict
 
 
-def store_is_down() -> Refused:
-    message = "The gateway's store cannot be reached, so this write was not run. Try again shortly, with the same key."
-    return Refused(Kind.TRANSIENT, message)
+class StartOver(Exception):
+    """Something changed while the call was being admitted. It must give back what it has, and begin again."""
 
 
 class Admission:
-    """Of one attempt: `apply`, `granted`, `confirmed`, then `begin` and `end`, or `withdraw` at any point."""
+    """Admits the attempts of one call.
 
-    def __init__(
-        self,
-        tool: Tool,
-        limits: Sequence[Limit],
-        seats: Seats,
-        rank: int,
-        store: Store,
-        lines: Lines,
-        needs_store: bool,
-    ) -> None:
+    For each: `enqueue`, `acquire`, `confirm`, `begin_attempt` and `end_attempt`; or `release` at any point. A call
+    gets all its limits at once or waits holding nothing, so one crowded backend delays no other.
+    """
+
+    def __init__(self, plan: Plan, rank: int, context: BatchContext) -> None:
+        assert plan.tool is not None
+        tool, store = plan.tool, context.worker.store
         self._tool = tool
-        self._limits = limits
-        self._seats = seats
         self._rank = rank
-        self._store = store
-        self._lines = lines
-        self._needs_store = needs_store
+        self._context = context
+        self._queues = context.worker.queues
         self._breaker = store.breaker(tool.name, tool.policy.breaker)
-        self._seat: Seat | None = None
-        self._hold: LimitPermit | None = None
-        self._pass: BreakerPermit | None = None
-        self._waiter: Waiter | None = Waiter(lines.ticket()) if limits else None
-        self._wait_left_s = tool.policy.max_wait_ms / 1000
+        self._limits = limits_of(tool, plan.resource, context.caller, store.limiter)
+        self.has_limits = bool(self._limits)
+        # Without Redis, most calls go by this worker's own count. That is no protection for a key or a resource.
+        self._needs_store = tool.is_write and (plan.resource is not None or plan.key_digest is not None)
+        self._slot: Slot | None = None
+        self._limit_permit: LimitPermit | None = None
+        self._breaker_permit: BreakerPermit | None = None
+        self._ticket = self._queues.next_ticket()
+        self._waiter: Waiter | None = None
         self._is_interrupted = False
 
-    @property
-    def has_limits(self) -> bool:
-        return bool(self._limits)
+    def start_over(self) -> None:
+        """For a retry, which queues anew and has the whole of `max_wait_ms` again."""
+        self._ticket, self._waiter = self._queues.next_ticket(), None
 
-    def apply(self) -> bool:
-        """Queue for a seat. Returns whether the way is clear, with nothing to wait for and nothing to refuse it."""
-        self._seat, self._is_interrupted = self._seats.request(self._rank), False
+    def enqueue(self) -> None:
+        """Ask for a slot. This does not wait, so calls that are ready together draw their budget in order."""
+        self._slot, self._is_interrupted = self._context.semaphore.request(self._rank), False
         self._breaker.refresh()
-        return self._seat.is_held and not (self._limits or self._breaker.is_open or self._breaker.paused_ms)
 
-    async def granted(self) -> bool:
-        """Wait for a seat and for room under the limits. False if that was `interrupt`ed. Raises `Refused`."""
-        while not self._is_interrupted:
-            await self._take_seat()
-            if not (full := await self._take_room()):
+    @property
+    def is_clear(self) -> bool:
+        """Whether nothing that this worker knows of would make the call wait, or refuse it."""
+        has_slot = self._slot is not None and self._slot.is_held
+        is_queued = self.has_limits and self._queues.is_waited_for(self._limits)
+        return has_slot and not (is_queued or self._breaker.is_open or self._breaker.paused_ms)
+
+    async def acquire(self, before_waiting: Callable[[], None] = lambda: None) -> None:
+        """Wait for the slot and for room under the limits. Raises `Refused`, or `StartOver` if it is interrupted."""
+        await self._wait_for_slot()
+        exceeded, must_queue = None, self.has_limits and self._queues.is_waited_for(self._limits)
+        while True:
+            if self.has_limits or self._breaker.is_open:
+                await self._check_breaker()
+            if not must_queue and not (exceeded := await self._take_room()):
                 self._breaker.refresh()
-                return True
-            await self._wait_in_line(full)
-        return False
+                return
+            if self._tool.policy.max_wait_ms:
+                before_waiting()
+            await self._wait_for_turn(exceeded)
+            await self._wait_for_slot()
+            must_queue = False
 
     def interrupt(self) -> None:
         self._is_interrupted = True
         if self._waiter:
-            self._waiter.called.set()
+            self._queues.interrupt(self._waiter)
 
-    async def confirmed(self) -> bool:
-        """The last look, at fresh state. False if the call must apply again. Raises `Refused`."""
-        await self._breaker.catch_up()
-        if self._breaker.paused_ms or (self._hold and self._hold.has_lapsed):
-            return False
-        self._pass = BreakerPermit()
-        if not await self._breaker.let_through(self._pass):
+    async def confirm(self) -> None:
+        """The last look, at fresh state. Raises `Refused` or `StartOver`."""
+        await self._breaker.wait_until_fresh()
+        if self._breaker.paused_ms or (self._limit_permit and self._limit_permit.has_lapsed):
+            raise StartOver
+        self._breaker_permit = BreakerPermit()
+        if not await self._breaker.admits(self._breaker_permit):
             raise self._circuit_open()
-        return True
 
-    def begin(self) -> LimitPermit | None:
-        """The attempt starts. It takes over the hold, as it may outlast its timeout."""
-        assert self._seat is not None
-        self._seat.spend()
-        hold, self._hold = self._hold, None
-        if hold:
-            hold.begin()
-        return hold
+    def begin_attempt(self) -> LimitPermit | None:
+        """Spend a unit of budget. The attempt takes over the limits, as it may outlive its call."""
+        assert self._slot is not None
+        self._slot.spend()
+        permit, self._limit_permit = self._limit_permit, None
+        return permit
 
-    def end(self, verdict: Verdict, pause_ms: int) -> Reply | None:
-        """The attempt is over. Returns the breaker's reply, if it had to be asked."""
+    def end_attempt(self, verdict: Verdict, pause_ms: int, on_breaker_change: Callable[[bool], None]) -> None:
         if pause_ms:
             self._breaker.pause(pause_ms)
-        ticket, self._pass = self._pass, None
-        reply = self._breaker.settle(ticket, verdict) if ticket else None
-        self._leave_seat()
-        return reply
+        if self._breaker_permit:
+            self._breaker.release(self._breaker_permit, verdict, on_breaker_change)
+        if self._slot:
+            self._slot.release()
+        self._slot = self._breaker_permit = None
 
-    def withdraw(self) -> None:
-        if self._seat or self._pass:
-            self.end(Verdict.NONE, 0)
+    def release(self) -> None:
+        """Give back whatever is held."""
+        if self._slot or self._breaker_permit:
+            self.end_attempt(Verdict.NONE, 0, lambda _: None)
         if self._waiter:
-            self._lines.leave(self._waiter)
-        if self._hold:
-            self._hold.release(used=False)
-            self._hold = None
+            self._queues.leave(self._waiter)
+        if self._limit_permit:
+            self._limit_permit.release(was_used=False)
+            self._limit_permit = None
 
-    async def _take_seat(self) -> None:
-        seat = self._seat = self._seat or self._seats.request(self._rank)
-        if not seat.is_held:
-            if self._waiter:
-                self._lines.leave(self._waiter)  # its batch is busy, which must not hold up other batches
-            if self._seats.budget_left != 0 and self._breaker.is_open:
-                await self._check_breaker()
-            if not await seat.wait():
+    async def _wait_for_slot(self) -> None:
+        slot = self._slot
+        assert slot is not None
+        if not slot.is_held:
+            if self._breaker.is_open and self._context.semaphore.budget.left != 0:
+                await self._check_breaker()  # there is no point in waiting only to be refused
+            if not await slot.wait():
                 raise Refused(Kind.BUDGET_EXCEEDED, "The batch's budget of attempts is used up; this call was not run.")
-        if self._breaker.is_open or self._limits:
-            await self._check_breaker()
 
     async def _check_breaker(self) -> None:
         self._breaker.refresh()
-        await self._breaker.catch_up()
-        if self._breaker.shut_ms:
+        await self._breaker.wait_until_fresh()
+        if self._breaker.retry_after_ms:
             raise self._circuit_open()
 
     async def _take_room(self) -> LimitExceeded | None:
-        waiter = self._waiter
-        if waiter:
-            waiter.called.clear()
         if paused_ms := self._breaker.paused_ms:
-            return LimitExceeded(
-                Limit(f"pause:{self._tool.name}", "the pause that its backend asked for", 0, paused_ms), paused_ms
-            )
-        if waiter is None:
-            return None
-        if self._limits:
-            if full := self._lines.ahead_of(waiter, self._limits):
-                return full
-            self._hold = LimitPermit(self._store.limiter, self._limits)
+            return LimitExceeded(pause_of(self._tool), paused_ms)
+        if self.has_limits:
+            permit = self._limit_permit = self._context.worker.store.limiter.permit(self._limits)
             try:
-                if full := await self._hold.take(needs_store=self._needs_store):
-                    return full
+                if exceeded := await permit.acquire(needs_store=self._needs_store):
+                    return exceeded
             except StoreError:
                 raise store_is_down() from None
-        self._lines.leave(waiter, self._hold.room if self._hold else 0)
+        if self._waiter:
+            self._queues.admitted(self._waiter, room=self._limit_permit.room if self._limit_permit else 1)
         return None
 
-    async def _wait_in_line(self, full: LimitExceeded) -> None:
-        if self._wait_left_s <= 0:
-            message = f"No room under {full.limit.label} within {self._tool.policy.max_wait_ms} ms. Try again later."
-            retry_ms = full.retry_ms if full.limit.window_ms else min(full.retry_ms, 1000)
-            raise Refused(Kind.RATE_LIMITED, message, retry_after_ms=max(1, retry_ms))
-        waiter = self._waiter = self._waiter or Waiter(self._lines.ticket())
-        self._lines.join(waiter, full)
-        self._leave_seat()
-        began = time.monotonic()
-        in_time = self._is_interrupted or await wait_for_event(waiter.called, self._wait_left_s)
-        self._wait_left_s -= time.monotonic() - began if in_time else math.inf
+    async def _wait_for_turn(self, exceeded: LimitExceeded | None) -> None:
+        """Hand the slot to the queues, and get one back with the turn."""
+        if self._is_interrupted:
+            raise StartOver
+        waiter = self._waiter = self._waiter or self._new_waiter()
+        waiter.slot, self._slot = self._slot, None
+        match await self._queues.wait(waiter, exceeded):
+            case Interrupted():
+                raise StartOver
+            case Expired(exceeded):
+                raise self._rate_limited(exceeded)
+        self._slot, waiter.slot = waiter.slot, None
 
-    def _leave_seat(self) -> None:
-        if self._seat:
-            self._seat.leave()
-            self._seat = None
+    def _new_waiter(self) -> Waiter:
+        tool, caller = self._tool, self._context.caller
+        return Waiter(
+            limits=(pause_of(tool), *self._limits),
+            tenant=tenant_of(tool, caller),
+            semaphore=self._context.semaphore,
+            rank=self._rank,
+            ticket=self._ticket,
+            wait_left_s=tool.policy.max_wait_ms / 1000,
+        )
+
+    def _rate_limited(self, exceeded: LimitExceeded) -> Refused:
+        message = f"No room under {exceeded.limit.label} within {self._tool.policy.max_wait_ms} ms. Try again later."
+        retry_ms = exceeded.retry_ms if exceeded.limit.window_ms else min(exceeded.retry_ms, 1000)
+        return Refused(Kind.RATE_LIMITED, message, retry_after_ms=max(1, retry_ms))
 
     def _circuit_open(self) -> Refused:
-        wait_ms = max(1, self._breaker.shut_ms)
+        wait_ms = max(1, self._breaker.retry_after_ms)
         message = f"{self._tool.name} has been failing, so it was not called. Try again in {wait_ms / 1000:.1f} s."
         return Refused(Kind.CIRCUIT_OPEN, message, retry_after_ms=wait_ms)

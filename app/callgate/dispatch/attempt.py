@@ -1,22 +1,171 @@
-"""One attempt under its timeout."""
+"""One attempt, from its start until its backend is done with it, which may be long after its call was answered.
 
-from callgate.backends.base import Attempt, Send, crashed, failure
+    start          sent                     timeout                        hang-up
+      |--connecting--|-----the call waits------|----only the gateway waits----|
+
+Hanging up does not stop a backend; it only hides that the backend is still working. So the gateway stays on the line
+after a timeout or an abort if there is something to gain: the attempt holds limits, which must stay taken while the
+backend works, or it is a write, whose late answer resolves the doubt. An attempt that was never sent is simply dropped.
+"""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+from callgate.backends.base import Attempt, Send, Withdrawn, crashed, failure
+from callgate.dispatch import retry
+from callgate.dispatch.aborts import WRITE_CUT_OFF
+from callgate.dispatch.context import WorkerContext
 from callgate.model import Kind, Outcome
-from callgate.store.limits import LimitPermit
-from callgate.timeouts import Timeout
+from callgate.registry import Tool
+from callgate.store import LimitPermit, Verdict
+
+_HELD_UP = "The worker was held up just before it sent the call, which was not run. Send it again."
 
 
-async def make_attempt(send: Send, attempt: Attempt, timeout_ms: int, hold: LimitPermit | None) -> Outcome:
-    """`hold` is released when the work has really ended, which may be long after this returns."""
-    try:
-        with Timeout(timeout_ms / 1000):
-            return await send(attempt)
-    except TimeoutError:
-        return failure(Kind.TIMEOUT, f"The tool gave no answer within {timeout_ms} ms.", may_have_run=True)
-    except Exception as error:
-        return crashed(error)
-    finally:
-        if hold and attempt.lingering and not attempt.lingering.done():
-            attempt.lingering.add_done_callback(lambda _: hold.release(used=True))
-        elif hold:
-            hold.release(used=True)
+class TimeLimits(NamedTuple):
+    """Milliseconds from an attempt's start."""
+
+    timeout_ms: int
+    """When the call stops waiting."""
+    hang_up_ms: int
+    """When the gateway stops waiting. 0 if that is as soon as the call does."""
+    takes_late_answer: bool
+
+
+def time_limits(tool: Tool, timeout_ms: int, *, holds_limits: bool) -> TimeLimits:
+    """`timeout_ms` is the call's own, which may be shorter than its tool's."""
+    late_answer_ms = tool.policy.late_answer_ms if tool.is_write else 0
+    for_late_answer = timeout_ms + late_answer_ms if late_answer_ms else 0
+    for_limits = max(timeout_ms, tool.policy.timeout_ms) if holds_limits else 0
+    return TimeLimits(timeout_ms, max(for_late_answer, for_limits), takes_late_answer=late_answer_ms > 0)
+
+
+class RunningAttempt:
+    """Sends one attempt, times it, and releases its limits when the backend is done."""
+
+    _work: asyncio.Future[Outcome]
+    """The backend's side of the attempt. Cancelling it hangs up."""
+
+    def __init__(
+        self,
+        attempt: Attempt,
+        limits: TimeLimits,
+        permit: LimitPermit | None,
+        worker: WorkerContext,
+        may_send: Callable[[], bool],
+        on_late_answer: Callable[[Outcome], None],
+    ) -> None:
+        self.verdict = Verdict.NONE
+        """What the outcome says about the tool's health."""
+        self.client = attempt.client
+        self.has_hung_up = False
+        self._attempt = attempt
+        self._limits = limits
+        self._permit = permit
+        self._worker = worker
+        self._may_send = may_send
+        self._on_late_answer = on_late_answer
+        self._outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
+        self._began = worker.clock.now()
+        self._timer = worker.clock.call_later(limits.timeout_ms / 1000, self._time_out)
+        self._is_sent = self._is_withdrawn = self._is_in_background = False
+
+    def start(self, send: Send) -> asyncio.Future[Outcome]:
+        """The backend's outcome, or the timeout's."""
+        self._attempt.mark_sent = self._mark_sent
+        try:
+            self._work = asyncio.ensure_future(send(self._attempt))
+        except Exception as error:
+            self._work = asyncio.get_running_loop().create_future()
+            self._work.set_exception(error)
+        self._work.add_done_callback(self._backend_done)
+        if self._permit and not self._is_sent:
+            self._permit.hold_until_sent()
+        return self._outcome
+
+    def detach(self) -> None:
+        """Its call has been answered, but still wants the outcome. It now counts as an open call by itself."""
+        if not (self._is_in_background or self._work.done()):
+            self._is_in_background = True
+            self._worker.load.add_attempt(self)
+
+    def abandon(self) -> None:
+        """Its call no longer wants the outcome."""
+        self._outcome.cancel()
+        if not (self._is_in_background or self._work.done()):
+            self._go_on_alone()
+
+    def hang_up(self) -> None:
+        """Stop waiting for the backend. Code that cannot be interrupted keeps its limits until it returns."""
+        self.has_hung_up = True
+        self._timer.cancel()
+        self._work.cancel()
+        if not self._outcome.done():
+            self._outcome.set_result(Outcome(error=WRITE_CUT_OFF))
+        self._worker.load.check_idle()
+
+    def _mark_sent(self) -> None:
+        if self._is_sent:
+            return
+        if self._outcome.done() or (self._permit and self._permit.has_lapsed) or not self._may_send():
+            self._is_withdrawn = True
+            raise Withdrawn
+        self._is_sent = True
+        if self._permit:
+            self._permit.mark_sent()
+
+    def _time_out(self) -> None:
+        if self._work.done():  # the answer came in the same turn of the loop
+            return
+        timeout_ms = self._limits.timeout_ms
+        if self._is_sent:
+            outcome = failure(Kind.TIMEOUT, f"The tool gave no answer within {timeout_ms} ms.", may_have_run=True)
+        else:
+            message = f"The call could not be sent to the tool within {timeout_ms} ms, and was not run."
+            outcome = failure(Kind.TRANSIENT, message, may_have_run=False)
+        is_backends_fault = timeout_ms >= self._attempt.policy.timeout_ms and not self._attempt.is_queued
+        self.verdict = Verdict.FAILURE if is_backends_fault else Verdict.NONE
+        if not self._outcome.done():
+            self._outcome.set_result(outcome)
+        self._go_on_alone()
+
+    def _go_on_alone(self) -> None:
+        """No call waits for it any longer."""
+        if not self._is_sent:
+            self.hang_up()
+            self._release_permit()
+            return
+        self.detach()
+        self._timer.cancel()
+        if (left_s := self._began + self._limits.hang_up_ms / 1000 - self._worker.clock.now()) > 0:
+            self._timer = self._worker.clock.call_later(left_s, self.hang_up)
+        else:
+            self.hang_up()
+
+    def _backend_done(self, _: object) -> None:
+        self._timer.cancel()
+        self._release_permit()
+        outcome = self._backends_outcome()
+        if not self._outcome.done():
+            self.verdict = Verdict.NONE if self._is_withdrawn else retry.verdict(outcome.error)
+            self._outcome.set_result(outcome)
+        elif self._limits.takes_late_answer and not self.has_hung_up:
+            self._on_late_answer(outcome)
+        if self._is_in_background:
+            self._worker.load.remove_attempt(self)
+        del self._attempt, self._may_send, self._on_late_answer  # they refer back, and would need the cycle collector
+
+    def _backends_outcome(self) -> Outcome:
+        error = asyncio.CancelledError() if self._work.cancelled() else self._work.exception()
+        if self._is_withdrawn:
+            return failure(Kind.TRANSIENT, _HELD_UP, may_have_run=False)
+        outcome = crashed(error) if error else self._work.result()
+        if outcome.error and not self._is_sent:
+            outcome.error = replace(outcome.error, may_have_run=False)
+        return outcome
+
+    def _release_permit(self) -> None:
+        if self._permit:
+            self._permit.release(was_used=self._is_sent)

@@ -1,78 +1,84 @@
-"""One batch: it takes calls until it is closed, starts each in its turn, and answers each once."""
+"""One batch: it takes calls until it is closed, starts each when its turn has come, and answers each once."""
 
 import asyncio
 import secrets
-import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from callgate import jsonio
-from callgate.dispatch import retention, stops
-from callgate.dispatch.options import Options
+from callgate.clock import Timer
+from callgate.dispatch import aborts
+from callgate.dispatch.aborts import AbortReason
+from callgate.dispatch.context import BatchContext, WorkerContext
+from callgate.dispatch.events import EventPublisher, ProgressEvents
+from callgate.dispatch.observer import Answer, BatchInfo
 from callgate.dispatch.order import Order, Step
-from callgate.dispatch.outbox import Outbox
-from callgate.dispatch.plan import Planner
-from callgate.dispatch.progress import Progress
-from callgate.dispatch.references import Results
-from callgate.dispatch.run import Run
-from callgate.dispatch.seats import Seats
-from callgate.model import Call, Caller, Error, Event, Kind, Outcome, Refused, Result
-from callgate.store.batch_log import BatchLog
-from callgate.store.pipeline import Reply
+from callgate.dispatch.plan import Plan, Planner
+from callgate.dispatch.references import ReferredResults
+from callgate.dispatch.results import Retention, SizeLimit
+from callgate.dispatch.runner import CallRunner
+from callgate.dispatch.semaphore import AttemptBudget, BatchSemaphore
+from callgate.model import DEFAULT_CONCURRENCY, Call, Caller, Error, Event, Kind, Result
+from callgate.registry.snapshot import Snapshot
+from callgate.store import LogState
+from callgate.tasks import report_crash
 
-if TYPE_CHECKING:
-    from callgate.dispatch.dispatcher import Dispatcher
+_NO_SUMMARY = Error(Kind.INTERNAL, "The gateway failed while summing up this batch. Its results stand.")
 
 Summarise = Callable[[list[Result]], Mapping[str, Any]]
 
 
+@dataclass(slots=True)
+class Options:
+    """How a batch is to be run."""
+
+    max_concurrency: int = DEFAULT_CONCURRENCY
+    budget: int | None = None
+    deadline_ms: int | None = None
+    progress: bool = False
+    resumable: bool = True
+    listed: bool = False
+    """Whether the caller listed all calls at once, with its own ids. Only then do references and keys go by those."""
+
+
 class Batch:
-    def __init__(self, dispatcher: "Dispatcher", caller: Caller, options: Options) -> None:
+    """Schedules the calls of one request. It lives in one worker, and dies with it."""
+
+    def __init__(
+        self,
+        worker: WorkerContext,
+        snapshot: Snapshot,
+        caller: Caller,
+        options: Options,
+        calls: Sequence[Call],
+        on_done: Callable[["Batch"], None],
+    ) -> None:
+        """Starts the batch with these calls. Raises `OrderError`, and has then done nothing."""
         self.id = secrets.token_hex(16)
-        self.caller = caller
-        self.trace = caller.trace
-        """Its own trace context: the caller's, until it is given a span."""
-        self.options = options
-        self.store = dispatcher.store
-        self.lines = dispatcher.lines
-        self.scrub = dispatcher.registry.scrub
-        self.seats = Seats(options.max_concurrency, options.budget)
         self.results: list[Result] = []
         """In the order of their answers."""
-        self.failed = 0
         self.has_ended = False
-        self._loop = asyncio.get_running_loop()
-        self.stopped: asyncio.Future[stops.Stop] = self._loop.create_future()
-        self._dispatcher = dispatcher
-        self._limits = dispatcher.registry.config.limits
-        self._outbox = Outbox()
-        self.observers = [*dispatcher.observers, Progress(self._outbox)] if options.progress else dispatcher.observers
-        self._planner = Planner(dispatcher.registry.visible_to(caller.client), caller, key_by_index=not options.listed)
+        self.aborted: asyncio.Future[AbortReason] = asyncio.get_running_loop().create_future()
+        self._worker = worker
+        self._options = options
+        self._client = caller.client.name
         self._order = Order(serial=options.max_concurrency == 1, at_once=options.listed)
-        self._runs: dict[Step, Run] = {}
-        self._referred = Results(self._limits)
-        self._retention_ms: dict[str, int] = {}
-        self._result_bytes = 0
-        self._log: BatchLog | None = None
-        self._deadline: asyncio.TimerHandle | None = None
+        self._runners: dict[Step, CallRunner] = {}
+        self._failed = 0
         self._is_closed = False
         self._summarise: Summarise | None = None
+        self._size_limit = SizeLimit(snapshot.config.limits)
+        self._retention = Retention(referred := ReferredResults(snapshot.config.limits))
+        self._planner = Planner(snapshot.tools_of(caller.client), caller, referred, key_by_index=not options.listed)
+        planned, ready = self._plan(calls)
 
-    def start(self, calls: Sequence[Call]) -> None:
-        """Raises OrderError, and has then done nothing."""
-        runs, ready = self._plan(calls)
-        if self.options.resumable:
-            self._log = BatchLog(self.store.context, self.id, self.caller, lambda why: self.stop(stops.STORED[why]))
-            self.store.batches.list_soon(self.id, self.caller.arrived)
-        if (deadline_ms := self.options.deadline_ms) is not None:
-            left_s = (deadline_ms - self.elapsed_ms()) / 1000
-            self._deadline = self._loop.call_later(left_s, self.stop, stops.deadline(deadline_ms))
-        self._outbox.open(self._log, lambda: self._dispatcher.forget(self))
-        self._outbox.put(Event("accepted", jsonio.dumps({"batch_id": self.id})))
-        for observer in self.observers:
-            observer.batch_opened(self)
-        self._take(runs, ready)
+        self._log = worker.store.batch_log(self.id, caller, self._interrupted) if options.resumable else None
+        self._publisher = EventPublisher(self._log, partial(on_done, self))
+        self._context = self._open(caller, snapshot)
+        self._deadline = self._start_deadline()
+        self._take(planned, ready)
 
     def add(self, calls: Sequence[Call]) -> None:
         """Take more calls, which are ordered among themselves and after all earlier ones."""
@@ -82,130 +88,102 @@ class Batch:
         """No more calls will come. `summarise` gives further fields for `done`."""
         if not self._is_closed:
             self._is_closed, self._summarise = True, summarise
-            self._dispatcher.load -= 1
+            self._worker.load.add_upload(self._client, -1)
             self._end_if_answered()
 
+    def abort(self, reason: AbortReason) -> None:
+        """Answer every open call now, and any that is added later. Only the first reason counts."""
+        if not self.aborted.done():
+            self.aborted.set_result(reason)
+            for runner in list(self._runners.values()):
+                runner.abort(reason)
+
     def events(self) -> AsyncIterator[list[Event]]:
-        return self._outbox.events()
+        return self._publisher.events()
 
-    def stop(self, stop: stops.Stop) -> None:
-        """Answer every open call now. A running write is left to finish and to record its outcome."""
-        if self.stopped.done():
-            return
-        self.stopped.set_result(stop)
-        self._answer_stopped(list(self._runs.values()), stop)
+    def _open(self, caller: Caller, snapshot: Snapshot) -> BatchContext:
+        worker, options, observers = self._worker, self._options, self._worker.observers
+        worker.load.add_upload(self._client, 1)
+        if self._log:
+            worker.store.batches.index.add(self.id, caller.arrived)
+        self._publisher.publish(Event("accepted", b'{"batch_id":"%s"}' % self.id.encode()))
+        if options.progress:
+            observers = observers.extended_with(ProgressEvents(self._publisher, worker.clock))
+        observers.batch_opened(info := BatchInfo(self.id, self._client, caller.arrived, tuple(caller.trace.items())))
+        semaphore = BatchSemaphore(options.max_concurrency, AttemptBudget(options.budget))
+        info = observers.with_own_trace(info)
+        return BatchContext(worker, caller, info, self._planner, semaphore, observers, self._log, snapshot.scrub)
 
-    def elapsed_ms(self) -> float:
-        return round((time.monotonic() - self.caller.arrived) * 10_000) / 10
+    def _start_deadline(self) -> Timer | None:
+        if (deadline_ms := self._options.deadline_ms) is None:
+            return None
+        left_s = (deadline_ms - self._context.elapsed_ms()) / 1000
+        return self._worker.clock.call_later(left_s, partial(self.abort, aborts.deadline(deadline_ms)))
 
-    def prepare(self, run: Run) -> None:
-        """Make a call whose turn has come ready to send. Raises `Refused`."""
-        plan = run.plan
-        if plan.refusal:
-            raise Refused.because(plan.refusal)
-        if (need := run.step.failed_need) is not None:
-            raise Refused(Kind.DEPENDENCY_FAILED, f"Not run, because call {need[:200]!r}, which it needs, failed.")
-        if plan.refers_to:
-            self._planner.complete(plan, self._referred.fill(plan.arguments, plan.refers_to))
+    def _interrupted(self, state: LogState) -> None:
+        self.abort(aborts.CANCELLED if state.is_cancelled else aborts.FINALIZED)
 
-    async def make_sure_it_is_ours(self) -> None:
-        """A worker that has stood still may wake up to a sealed batch, and must then start nothing."""
-        if self._log and self._log.is_in_doubt:
-            await self._log.save()
-            await asyncio.sleep(0)  # if it was sealed, this task has just been cancelled
+    def _plan(self, calls: Sequence[Call]) -> tuple[dict[Step, Plan], list[Step]]:
+        referable = {call.id for call in calls} if self._options.listed else ()
+        planned = {(plan := self._planner.plan(call, referable)).step(): plan for call in calls}
+        return planned, self._order.add(list(planned))
 
-    def answer(self, run: Run, outcome: Outcome, *, recorded: Reply | None = None) -> None:
-        """Only a call's first answer counts."""
-        if run.step.is_answered:
-            return
-        result = self._result(run, self._within_bounds(outcome))
+    def _take(self, planned: dict[Step, Plan], ready: list[Step]) -> None:
+        runners = [CallRunner(plan, step, self._context, self._answered) for step, plan in planned.items()]
+        self._runners.update(zip(planned, runners, strict=True))
+        self._retention.add_calls(runners)
+        self._worker.load.add(self._client, len(runners))
+        if self._log:
+            self._log.add_calls((plan.call, plan.key_digest) for plan in planned.values())
+            self._publisher.flush()
+        self._context.observers.calls_added([runner.info for runner in runners])
+        if self.aborted.done():
+            for runner in runners:
+                runner.abort(self.aborted.result())
+        self._start(ready)
+
+    def _start(self, steps: list[Step]) -> None:
+        if not self.aborted.done():
+            for step in steps:
+                self._runners[step].start()
+
+    def _answered(self, runner: CallRunner, result: Result, key_change: asyncio.Future[None] | None) -> None:
+        result.outcome = self._size_limit.apply(result.outcome)
         ok = not result.outcome.error
         self.results.append(result)
-        self.failed += not ok
-        self._dispatcher.load -= 1
-        self._outbox.put(Event("result", result.encode(), answers=result.call.index, ok=ok), after=recorded)
-        for observer in self.observers:
-            observer.call_answered(run, result)
-        if ok and (keep_ms := self._retention_ms.get(run.step.id)):
-            self._referred.put(run.step.id, outcome.result)
-            run.key.keep(keep_ms)
-        self._launch(self._order.answered(run.step, ok=ok))
+        self._failed += not ok
+        self._worker.load.add(self._client, -1)
+        self._publisher.publish(Event("result", result.encode(), answers=result.call.index, ok=ok), after=key_change)
+        self._context.observers.call_answered(runner.info, Answer.of(result))
+        if ok:
+            self._retention.call_succeeded(runner, result.outcome)
+        self._start(self._order.answered(runner.step, ok=ok))
         self._end_if_answered()
 
-    def _plan(self, calls: Sequence[Call]) -> tuple[list[Run], list[Step]]:
-        referable = {call.id for call in calls} if self.options.listed else ()
-        runs = [Run(self, self._planner.plan(call, referable)) for call in calls]
-        return runs, self._order.add([run.step for run in runs])
-
-    def _take(self, runs: list[Run], ready: list[Step]) -> None:
-        self._runs.update((run.step, run) for run in runs)
-        self._retention_ms |= retention.spans_ms(runs)
-        self._dispatcher.load += len(runs)
-        if self._log:
-            self._log.announce((run.plan.call, run.plan.key_digest) for run in runs)
-            self._outbox.flush()
-        for observer in self.observers:
-            observer.calls_added(self, runs)
-        if self.stopped.done():
-            self._answer_stopped(runs, self.stopped.result())
-        self._launch(ready)
-
-    def _launch(self, steps: list[Step]) -> None:
-        if not self.stopped.done():
-            for step in steps:
-                run = self._runs[step]
-                run.task = self._loop.create_task(run.go())
-
-    def _answer_stopped(self, runs: list[Run], stop: stops.Stop) -> None:
-        for run in runs:
-            if not run.step.is_answered:
-                if run.task:
-                    self._dispatcher.adopt(run.task)
-                    if not run.is_writing:
-                        run.task.cancel()
-                self.answer(run, Outcome(error=run.plan.call.refusal or stop.error_for(is_writing=run.is_writing)))
-
-    def _within_bounds(self, outcome: Outcome) -> Outcome:
-        if outcome.error and not outcome.content:
-            return outcome
-        if self._result_bytes + outcome.size <= (limit := self._limits.max_batch_bytes):
-            self._result_bytes += outcome.size
-            return outcome
-        message = f"The call ran, but the batch's results are over {limit} bytes. With a key, send it again alone."
-        return Outcome(error=Error(Kind.INTERNAL, message, may_have_run=True))
-
-    def _result(self, run: Run, outcome: Outcome) -> Result:
-        if outcome.error and not run.replayed and run.may_have_run:
-            outcome = replace(outcome, error=replace(outcome.error, may_have_run=True))
-        now = self.elapsed_ms()
-        spans = [[*span, now][:2] for span in run.attempts_ms]
-        started = spans[0][0] if spans else now if run.ready_ms is None else run.ready_ms
-        plan, took = run.plan, round((now - started) * 10) / 10
-        cap = plan.tool.policy.max_result_chars if plan.tool else None
-        return Result(plan.call, outcome, run.replayed, plan.key_digest, started, took, spans, run.step.waited_for, cap)
-
     def _end_if_answered(self) -> None:
-        if self.has_ended or not self._is_closed or len(self.results) < len(self._runs):
+        if self.has_ended or not self._is_closed or len(self.results) < len(self._runners):
             return
         if self._deadline:
             self._deadline.cancel()
-        for run in self._runs.values() if self._retention_ms else ():
-            if keep_ms := self._retention_ms.get(run.step.id):  # again, as referrers may have waited long
-                run.key.keep(keep_ms)
-        self._runs, self.has_ended = {}, True
-        self._outbox.put(Event("done", jsonio.dumps(self._summary())))
-        for observer in self.observers:
-            observer.batch_ended(self)
+        if self._log:
+            self._worker.store.batches.index.mark_ended(self.id)
+        self._retention.batch_ended()
+        self._runners, self.has_ended, duration_ms = {}, True, self._context.elapsed_ms()
+        self._publisher.publish(Event("done", self._summary(duration_ms)))
+        self._context.observers.batch_ended(self._context.info, len(self.results), self._failed, duration_ms)
 
-    def _summary(self) -> dict[str, Any]:
-        summary = {
+    def _summary(self, duration_ms: float) -> bytes:
+        summary: dict[str, Any] = {
             "batch_id": self.id,
-            "succeeded": len(self.results) - self.failed,
-            "failed": self.failed,
-            "duration_ms": self.elapsed_ms(),
-            "budget_left": self.seats.budget_left,
-            **(self._summarise(self.results) if self._summarise else {}),
+            "succeeded": len(self.results) - self._failed,
+            "failed": self._failed,
+            "duration_ms": duration_ms,
+            "budget_left": self._context.semaphore.budget.left,
         }
-        if self.stopped.done() and (error := self.stopped.result().batch_error):
-            summary["error"] = error.fields()
-        return summary
+        error = self.aborted.result().batch_error if self.aborted.done() else None
+        try:
+            more = self._summarise(self.results) if self._summarise else {}
+            return jsonio.dumps({**summary, **more, **({"error": error.fields()} if error else {})})
+        except Exception:  # without `done`, the caller would wait for ever
+            report_crash("summary", batch_id=self.id)
+            return jsonio.dumps(summary | {"error": (error or _NO_SUMMARY).fields()})

@@ -5,13 +5,12 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from callgate.dispatch.order import SERIAL, LockRequest, locks_of
 from callgate.model import Call, Error, Kind, Refused
 from callgate.registry import Tool
 
-_EVERY_CALL, _ANY_BACKEND, _ANY_RESOURCE = object(), object(), object()
-
-_Claim = tuple[Hashable, bool]
-"""A lane, and whether it is wanted alone."""
+_ANY_BACKEND, _ANY_RESOURCE = object(), object()
+"""Locks that stand for one whose name is not known yet, because the call has not been written out."""
 
 
 class EarlyStart:
@@ -24,23 +23,23 @@ class EarlyStart:
         self._context = context
         self._local = local
         self._serial = serial
-        self._holders: defaultdict[_Claim, set[int]] = defaultdict(set)
-        self._claims: dict[int, list[_Claim]] = {}
+        self._holders: defaultdict[LockRequest, set[int]] = defaultdict(set)
+        self._held: dict[int, list[LockRequest]] = {}
 
     def admits(self, index: int, name: str, arguments: dict[str, Any] | None) -> bool:
         """Whether a call may start now. Ask for each in order, and again when its arguments, None so far, are whole."""
-        for claim in self._claims.pop(index, ()):
-            self._holders[claim].discard(index)
+        for lock in self._held.pop(index, ()):
+            self._holders[lock].discard(index)
         if name in self._local:
             return False
         tool = self._tools.get(name)
-        holds, minds = self._lanes(tool, arguments)
+        holds, needs = self._locks(tool, arguments)
         may_start = tool and arguments is not None and tool.policy.start_early and not tool.policy.after
-        if may_start and not any(self._is_held_before(index, *claim) for claim in minds):
+        if may_start and not any(self._is_held_before(index, *lock) for lock in needs):
             return True
-        self._claims[index] = holds
-        for claim in holds:
-            self._holders[claim].add(index)
+        self._held[index] = holds
+        for lock in holds:
+            self._holders[lock].add(index)
         return False
 
     def rest(self, calls: Sequence[Call]) -> list[Call]:
@@ -48,32 +47,35 @@ class EarlyStart:
         pending = {call.name for call in calls if call.name in self._local and not call.refusal}
         return [self._behind(call, pending) for call in calls if call.name not in pending or call.refusal]
 
-    def _lanes(self, tool: Tool | None, arguments: dict[str, Any] | None) -> tuple[list[_Claim], list[_Claim]]:
-        """What a call holds against later ones while it is kept back, and where it minds earlier ones."""
-        both: list[_Claim] = [(_EVERY_CALL, self._serial)]
+    def _locks(
+        self, tool: Tool | None, arguments: dict[str, Any] | None
+    ) -> tuple[list[LockRequest], list[LockRequest]]:
+        """What a call holds against later ones while it is kept back, and what it needs that earlier ones may hold."""
+        known: list[LockRequest] = [(SERIAL, self._serial)]
         if tool is None:  # until a call is whole, its name may be unfinished too
-            return [*both, (_ANY_BACKEND, arguments is None)], both
-        both += (tool.backend, not tool.policy.parallel_safe), (_ANY_BACKEND, False)
-        if not tool.resource:
-            return both, both
-        alone = not tool.policy.read_only
-        unknown = ((tool.backend, _ANY_RESOURCE), alone)
-        if arguments is None:
-            return [*both, unknown], both
-        try:
-            bound = tool.bind(tool.read_arguments(arguments), self._context)
-            both.append(((tool.backend, tool.resource.fill(self._context, bound)), alone))
-        except Refused:
-            return both, both
-        return both, [*both, unknown]
+            return [*known, (_ANY_BACKEND, arguments is None)], known
+        resource = self._resource(tool, arguments)
+        known += *locks_of(tool, resource), (_ANY_BACKEND, False)
+        any_resource = ((tool.backend, _ANY_RESOURCE), not tool.policy.read_only)
+        if tool.resource and arguments is None:
+            return [*known, any_resource], known
+        return known, known if resource is None else [*known, any_resource]
 
-    def _is_held_before(self, index: int, lane: Hashable, alone: bool) -> bool:
-        rivals = (True, False) if alone else (True,)
-        return any(min(self._holders[lane, wants_it_alone], default=index) < index for wants_it_alone in rivals)
+    def _resource(self, tool: Tool, arguments: dict[str, Any] | None) -> str | None:
+        if not tool.resource or arguments is None:
+            return None
+        try:
+            return tool.resource.fill(self._context, tool.bind(tool.read_arguments(arguments), self._context))
+        except Refused:
+            return None
+
+    def _is_held_before(self, index: int, name: Hashable, is_exclusive: bool) -> bool:
+        conflicting = (True, False) if is_exclusive else (True,)
+        return any(min(self._holders[name, mode], default=index) < index for mode in conflicting)
 
     def _behind(self, call: Call, pending: Collection[str]) -> Call:
         tool = self._tools.get(call.name)
         if call.refusal or not tool or not (needed := [name for name in tool.policy.after if name in pending]):
             return call
         message = f"Not run, because it comes after {needed[0]!r}, which was left to the caller. Call it again."
-        return replace(call, refusal=Error(Kind.DEPENDENCY_FAILED, message))
+        return replace(call, skip=Error(Kind.DEPENDENCY_FAILED, message))

@@ -1,163 +1,183 @@
-"""A call's idempotency key: where it comes from, and what the call does about the state that it is in."""
+"""What a call does about the state in which it finds its idempotency key."""
 
-import hashlib
-import time
-from collections.abc import Callable, Mapping
-from typing import Any
+import asyncio
+from collections.abc import Callable
 
-from callgate import jsonio
-from callgate.config.template import lookup
-from callgate.dispatch.admission import store_is_down
-from callgate.dispatch.retry import patience_ms
-from callgate.model import Call, Caller, Kind, Outcome, Refused
-from callgate.registry import Tool
-from callgate.store import StoreError
-from callgate.store.keys import Claim
-from callgate.store.pipeline import Reply
-from callgate.store.records import unpack_outcome
-from callgate.store.signals import Signals
+from callgate.dispatch.plan import Plan, fingerprint
+from callgate.dispatch.states import CallStatus
+from callgate.model import Caller, Kind, Outcome, Refused
+from callgate.store import (
+    Acquired,
+    ClaimTerms,
+    Conflict,
+    Finished,
+    Free,
+    Held,
+    KeyState,
+    Lapsed,
+    Store,
+    StoreError,
+)
 from callgate.tasks import wait_for_event
 
-_FREE = [b"free"]
-_CONFLICT = "This idempotency key was already used with other arguments. Nothing was run now; use a new key."
+_FREE = Free()
 _LAPSED = "The worker that was running this write is gone, and nobody knows whether it ran. Check before repeating it."
-_IMPATIENT = "Another call with the same key is still running. Send this one again to get its outcome."
 
 
-def key_digest(call: Call, tool: Tool, arguments: Mapping[str, Any], caller: Caller, *, by_index: bool) -> str | None:
-    """Backends and Redis hold these digests, so this must never change."""
-    source: list[Any]
-    if call.idempotency_key is not None:
-        source = ["call", call.idempotency_key]
-    elif (values := [lookup(arguments, name) for name in tool.policy.key_from]) and None not in values:
-        source = ["arguments", dict(zip(tool.policy.key_from, values, strict=True))]
-    elif caller.request_key is not None:
-        source = ["request", caller.request_key, call.index if by_index else call.id]
-    else:
-        return None
-    return fingerprint([caller.client.name, dict(caller.context), tool.name, *source])
+def open_key(plan: Plan, status: CallStatus, store: Store, caller: Caller) -> "CallKey":
+    return StoredKey(plan, status, store, caller) if plan.key_digest else CallKey()
 
 
-def fingerprint(value: Any) -> str:
-    return hashlib.sha256(jsonio.canonical(value)).hexdigest()
+def store_is_down() -> Refused:
+    message = "The gateway's store cannot be reached, so this write was not run. Try again shortly, with the same key."
+    return Refused(Kind.TRANSIENT, message)
 
 
-class NoKey:
-    """A call without a key meets no other, and leaves nothing behind."""
+class CallKey:
+    """The key of a call that has none: it meets no other call, and leaves nothing behind."""
 
-    met_another = False
-    """Whether another call under this key may have run."""
+    is_claimed = True
+    """Whether the call has the key, or goes on without it."""
 
     @property
-    def is_held(self) -> bool:
+    def allows_sending(self) -> bool:
         return True
 
-    async def is_free(self) -> bool:
+    async def look(self, *, claim: bool, announce: bool = False) -> bool:
+        """Read the key and, with `claim`, take it if it is free. Returns whether the call may run. Raises `Refused`."""
         return True
 
-    async def claim(self) -> bool:
-        return True
-
-    async def shared_outcome(self) -> Outcome | None:
+    async def wait_for_outcome(self) -> Outcome | None:
+        """After a `look` that found the key taken: its outcome, or None if it was freed. Raises `Refused`."""
         return None
 
-    def tell_of_rivals(self, listener: Callable[[], None] | None) -> None: ...
-
-    def release(self) -> Reply | None:
+    async def peek(self) -> Outcome | None:
+        """For a call that will not run: the outcome of an earlier write under the key, without waiting for one."""
         return None
 
-    def record(self, outcome: Outcome) -> Reply | None:
+    def on_claimed_elsewhere(self, listener: Callable[[], None]) -> None:
+        """Call `listener` if another call takes the key before this one looks at it again or releases it."""
+
+    def release(self) -> asyncio.Future[None] | None:
         return None
 
-    def keep(self, keep_ms: int) -> None: ...
+    def record(self, outcome: Outcome) -> asyncio.Future[None] | None:
+        return None
+
+    def record_late_answer(self, outcome: Outcome) -> None:
+        """The answer to a write that was recorded as timed out."""
+
+    def keep_outcome(self, keep_ms: int) -> None: ...
 
 
-class Key(NoKey):
-    def __init__(self, claim: Claim, signals: Signals, tool: Tool, timeout_ms: int) -> None:
-        self._claim = claim
-        self._signals = signals
+class StoredKey(CallKey):
+    def __init__(self, plan: Plan, status: CallStatus, store: Store, caller: Caller) -> None:
+        tool = plan.tool
+        assert tool is not None
+        assert plan.key_digest is not None
+        self.is_claimed = False
+        self._plan = plan
+        self._status = status
+        self._signals = store.signals
         self._is_write = tool.is_write
-        self._policy = tool.policy
-        self._timeout_ms = timeout_ms
-        self._give_up_at: float | None = None
+        self._state: KeyState = _FREE
         self._listener: Callable[[], None] | None = None
-        self._found: list[Any] = _FREE
+        self._claim = store.claim(
+            ClaimTerms(
+                plan.key_digest,
+                fingerprint(plan.arguments) if plan.has_whole_arguments else "",
+                tool.name,
+                caller.client.name,
+                not tool.is_write,
+                plan.timeout_ms,
+                max(1, round(tool.policy.idempotency_ttl_s * 1000)),
+            )
+        )
 
     @property
-    def is_held(self) -> bool:
-        """Whether an attempt may start. A write needs a lease that nobody can have seen lapse."""
+    def allows_sending(self) -> bool:
+        """A write needs a claim that nobody can have seen lapse, or they may have acted on its being lost."""
         return not self._is_write or self._claim.is_unbroken
 
-    async def is_free(self) -> bool:
-        if self._found[0] in (b"mine", b"taken_over"):
+    async def look(self, *, claim: bool, announce: bool = False) -> bool:
+        self._stop_listening()
+        try:
+            self._state = state = await (self._claim.acquire(announce=announce) if claim else self._claim.read())
+        except StoreError:
+            self._require_store()
+            self._state, self.is_claimed = _FREE, claim
             return True
-        try:
-            return self._learn(await self._claim.read())
-        except StoreError:
-            return self._without_store()
+        self.is_claimed = isinstance(state, Acquired)
+        if isinstance(state, Free) or (isinstance(state, Acquired) and not state.is_takeover):
+            self._status.met_another_run &= not self._is_write  # a write frees its key only if it has not run
+            return True
+        self._status.met_another_run = True
+        return self.is_claimed
 
-    async def claim(self) -> bool:
-        announce = self._listener is not None
-        self.tell_of_rivals(None)
-        try:
-            return self._learn(await self._claim.take(announce=announce))
-        except StoreError:
-            return self._without_store()
-
-    async def shared_outcome(self) -> Outcome | None:
-        """The outcome of whoever has the key, once there is one. None if the key is free. Raises `Refused`."""
-        if self._found[0] == b"claimed":
-            await self._outwait()
-        match self._found:
-            case [b"outcome", *fields]:
-                return unpack_outcome(fields)
-            case [b"conflict"]:
-                raise Refused(Kind.CONFLICT, _CONFLICT)
-            case [b"lapsed"]:
+    async def wait_for_outcome(self) -> Outcome | None:
+        """There is no timeout here: the other call has its own, and its claim lapses if its worker dies."""
+        if isinstance(self._state, Held):
+            with self._signals.watch(self._claim.topic) as changed:
+                while not await self.look(claim=False) and isinstance(held := self._state, Held):
+                    await wait_for_event(changed, (held.lease_left_ms + 1) / 1000)
+                    changed.clear()
+        match self._state:
+            case Finished(outcome):
+                return outcome
+            case Conflict():
+                raise Refused(Kind.CONFLICT, self._conflict_message())
+            case Lapsed():
                 raise Refused(Kind.OUTCOME_UNKNOWN, _LAPSED)
         return None
 
-    def tell_of_rivals(self, listener: Callable[[], None] | None) -> None:
-        """Call `listener` when another call claims the key."""
-        if self._listener:
-            self._signals.forget(self._claim.topic, self._listener)
-        self._listener = listener
-        if listener:
-            self._signals.listen(self._claim.topic, listener)
+    async def peek(self) -> Outcome | None:
+        if not self._is_write:
+            return None
+        self._status.met_another_run = True  # unless Redis says otherwise
+        try:
+            state = await self._claim.read()
+        except StoreError:
+            return None
+        self._status.met_another_run = not isinstance(state, Free)
+        return state.outcome if isinstance(state, Finished) else None
 
-    def release(self) -> Reply | None:
-        self.tell_of_rivals(None)
-        if self._found[0] in (b"mine", b"taken_over"):
-            self._found = _FREE
+    def on_claimed_elsewhere(self, listener: Callable[[], None]) -> None:
+        self._listener = listener
+        self._signals.listen(self._claim.topic, listener)
+
+    def release(self) -> asyncio.Future[None] | None:
+        self._stop_listening()
+        self.is_claimed = False
         return self._claim.release()
 
-    def record(self, outcome: Outcome) -> Reply | None:
+    def record(self, outcome: Outcome) -> asyncio.Future[None] | None:
         return self._claim.record(outcome)
 
-    def keep(self, keep_ms: int) -> None:
-        self._claim.keep(keep_ms)
+    def record_late_answer(self, outcome: Outcome) -> None:
+        if not outcome.error:
+            self._claim.record_late_success(outcome)
+        elif not outcome.error.may_have_run:
+            self._claim.record_late_refusal()
 
-    async def _outwait(self) -> None:
-        self._give_up_at = self._give_up_at or time.monotonic() + patience_ms(self._policy, self._timeout_ms) / 1000
-        with self._signals.watch(self._claim.topic) as changed:
-            while not await self.is_free() and self._found[0] == b"claimed":
-                if (patience_s := self._give_up_at - time.monotonic()) <= 0:
-                    raise Refused(Kind.TIMEOUT, _IMPATIENT)
-                await wait_for_event(changed, min(patience_s, (self._found[1] + 1) / 1000))
-                changed.clear()
+    def keep_outcome(self, keep_ms: int) -> None:
+        self._claim.keep_outcome(keep_ms)
 
-    def _learn(self, found: list[Any]) -> bool:
-        self._found = found
-        if found[0] in (b"free", b"mine"):
-            self.met_another &= not self._is_write  # a write frees its key only if it did not run
-            return True
-        self.met_another = True
-        return bool(found[0] == b"taken_over")
+    def _stop_listening(self) -> None:
+        if self._listener:
+            self._signals.forget(self._claim.topic, self._listener)
+            self._listener = None
 
-    def _without_store(self) -> bool:
-        if self._is_write and self.met_another:
-            raise Refused(Kind.TRANSIENT, f"The gateway's store cannot be reached. {_IMPATIENT}")
+    def _require_store(self) -> None:
+        """A repeatable call may run without Redis. A write may not, as nothing else would stop a second run."""
+        if self._is_write and self._status.met_another_run:
+            message = "Another call with the same key is running, and the gateway's store cannot be reached."
+            raise Refused(Kind.TRANSIENT, f"{message} Send this one again to get its outcome.")
         if self._is_write:
             raise store_is_down()
-        self._found = _FREE
-        return True
+
+    def _conflict_message(self) -> str:
+        """A model cannot choose another key when the key is made of the arguments."""
+        if names := self._plan.key_arguments:
+            earlier = f"This was already done or tried for the same {' and '.join(names)}, with other arguments."
+            return f"{earlier} Nothing was run now. Find out what became of that call, and do not repeat it."
+        return "This idempotency key was already used with other arguments. Nothing was run now; use a new key."

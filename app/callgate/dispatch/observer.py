@@ -1,31 +1,165 @@
-"""What the dispatcher tells about its work. Logs, metrics and traces each subscribe."""
+"""What the dispatcher tells about its work. Logs, metrics, traces and progress events each subscribe.
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+An observer is given immutable records, so it cannot change a call. What it raises is logged, so it cannot break one.
+"""
 
-from callgate.model import Error, Result
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, Self
 
-if TYPE_CHECKING:
-    from callgate.dispatch.batch import Batch
-    from callgate.dispatch.run import Run
+from callgate.model import Call, Error, Result
+from callgate.registry import Tool
+from callgate.tasks import report_crash
+
+
+class BatchInfo(NamedTuple):
+    id: str
+    client: str
+    arrived: float
+    """On the monotonic clock."""
+    trace: tuple[tuple[str, str], ...]
+    """W3C trace context headers: the caller's or, if the batch has a span of its own, that span's."""
+
+
+class CallInfo(NamedTuple):
+    batch: BatchInfo
+    id: str
+    position: int
+    """Its index in the batch."""
+    tool: str | None
+    """None if there is no such tool. The name is then the caller's own text, and is left out."""
+    backend: str | None
+    is_write: bool
+    key_digest: str | None
+
+    @classmethod
+    def of(cls, batch: BatchInfo, call: Call, tool: Tool | None, key_digest: str | None) -> Self:
+        if tool is None:
+            return cls(batch, call.id, call.index, None, None, False, key_digest)
+        return cls(batch, call.id, call.index, tool.name, tool.backend, tool.is_write, key_digest)
+
+
+class Answer(NamedTuple):
+    """A call's result, without its value."""
+
+    error: Error | None
+    cause: str | None
+    attempts: int
+    is_replay: bool
+    duration_ms: float
+
+    @classmethod
+    def of(cls, result: Result) -> Self:
+        outcome = result.outcome
+        return cls(outcome.error, outcome.cause, len(result.attempts_ms), result.replayed, result.duration_ms)
+
+
+class LostWrite(NamedTuple):
+    """A write that may have run on a worker which is gone."""
+
+    tool: str
+    client: str
+    key_digest: str | None = None
+    batch_id: str | None = None
 
 
 class Observer:
-    """Each method is called on the event loop, on the way of a call: it must be quick, and must not raise."""
+    """Each method is called on the event loop, on the way of a call, so it must be quick.
 
-    def batch_opened(self, batch: "Batch") -> None: ...
+    Times named `…_ms` count from the batch's arrival.
+    """
 
-    def calls_added(self, batch: "Batch", runs: "Sequence[Run]") -> None: ...
+    def batch_opened(self, batch: BatchInfo) -> None: ...
 
-    def attempt_started(self, run: "Run") -> None: ...
+    def calls_added(self, calls: Sequence[CallInfo]) -> None: ...
 
-    def retry_planned(self, run: "Run", error: Error, pause_ms: int) -> None: ...
+    def attempt_started(self, call: CallInfo, number: int, at_ms: float, ready_ms: float, after: str | None) -> None:
+        """`ready_ms` is when the call's turn came, and `after` the id of the call whose answer brought that."""
 
-    def breaker_changed(self, run: "Run", is_open: bool) -> None: ...
+    def retry_planned(self, call: CallInfo, attempts: int, error: Error, pause_ms: int) -> None: ...
 
-    def call_answered(self, run: "Run", result: Result) -> None: ...
+    def breaker_changed(self, call: CallInfo, is_open: bool) -> None: ...
 
-    def batch_ended(self, batch: "Batch") -> None: ...
+    def call_answered(self, call: CallInfo, answer: Answer) -> None: ...
 
-    def batch_sealed(self, batch_id: str, client: str, lost: Sequence[Result]) -> None:
-        """This worker has answered for one that is gone."""
+    def late_answer(self, call: CallInfo, error: Error | None) -> None:
+        """A write that had timed out was answered after all."""
+
+    def batch_ended(self, batch: BatchInfo, calls: int, failed: int, duration_ms: float) -> None: ...
+
+    def batch_finalized(self, batch: BatchInfo, lost: Sequence[CallInfo], answer: Answer) -> None:
+        """This worker has given `answer` to the open calls of a worker that is gone."""
+
+    def write_lost(self, write: LostWrite) -> None:
+        """Told once, on whichever worker notices it first."""
+
+
+class SpanSource(Protocol):
+    def span_headers(self, batch_id: str, index: int | None) -> Mapping[str, str]:
+        """The trace context of a call's span or, without an index, of the batch's."""
+
+
+class Observers(Observer):
+    """Passes each event on to several observers."""
+
+    def __init__(self, observers: Sequence[Observer] = (), spans: SpanSource | None = None) -> None:
+        self._observers = list(observers)
+        self._spans = spans
+
+    def add(self, observer: Observer, spans: SpanSource | None = None) -> None:
+        self._observers.append(observer)
+        self._spans = spans or self._spans
+
+    def extended_with(self, observer: Observer) -> "Observers":
+        return Observers([*self._observers, observer], self._spans)
+
+    def with_own_trace(self, batch: BatchInfo) -> BatchInfo:
+        return batch._replace(trace=tuple(self._trace(batch, None).items())) if self._spans else batch
+
+    def trace_of_call(self, call: CallInfo) -> Mapping[str, str]:
+        """The trace context that its backend is sent."""
+        return self._trace(call.batch, call.position)
+
+    def batch_opened(self, batch: BatchInfo) -> None:
+        self._tell("batch_opened", batch)
+
+    def calls_added(self, calls: Sequence[CallInfo]) -> None:
+        self._tell("calls_added", tuple(calls))
+
+    def attempt_started(self, call: CallInfo, number: int, at_ms: float, ready_ms: float, after: str | None) -> None:
+        self._tell("attempt_started", call, number, at_ms, ready_ms, after)
+
+    def retry_planned(self, call: CallInfo, attempts: int, error: Error, pause_ms: int) -> None:
+        self._tell("retry_planned", call, attempts, error, pause_ms)
+
+    def breaker_changed(self, call: CallInfo, is_open: bool) -> None:
+        self._tell("breaker_changed", call, is_open)
+
+    def call_answered(self, call: CallInfo, answer: Answer) -> None:
+        self._tell("call_answered", call, answer)
+
+    def late_answer(self, call: CallInfo, error: Error | None) -> None:
+        self._tell("late_answer", call, error)
+
+    def batch_ended(self, batch: BatchInfo, calls: int, failed: int, duration_ms: float) -> None:
+        self._tell("batch_ended", batch, calls, failed, duration_ms)
+
+    def batch_finalized(self, batch: BatchInfo, lost: Sequence[CallInfo], answer: Answer) -> None:
+        self._tell("batch_finalized", batch, tuple(lost), answer)
+
+    def write_lost(self, write: LostWrite) -> None:
+        self._tell("write_lost", write)
+
+    def _tell(self, event: str, *facts: Any) -> None:
+        for observer in self._observers:
+            try:
+                getattr(observer, event)(*facts)
+            except Exception:
+                report_crash("observer", observer=type(observer).__name__)
+
+    def _trace(self, batch: BatchInfo, index: int | None) -> Mapping[str, str]:
+        if self._spans:
+            try:
+                return self._spans.span_headers(batch.id, index)
+            except Exception:
+                report_crash("observer", observer=type(self._spans).__name__)
+        return dict(batch.trace)

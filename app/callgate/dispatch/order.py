@@ -1,7 +1,8 @@
 """Which calls of a batch wait for which. A plain graph: no I/O and no clock.
 
-Hard rules (`needs`, `after`) fix the rank of each step, and pass failure on. Soft rules are lanes, in which steps
-queue by rank, either sharing the lane or wanting it alone. Every wait is for a lower rank, so nothing can deadlock.
+There are two kinds of rule. Dependencies (`needs`, `after`) fix the rank of each step, and pass failure on. Locks
+(`resource`, `parallel_safe`) only keep steps apart: each is shared or exclusive, and is granted by rank. Every wait is
+for a step of lower rank, so nothing can deadlock.
 """
 
 import heapq
@@ -9,7 +10,21 @@ from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-_SERIAL = object()
+from callgate.registry import Tool
+
+LockRequest = tuple[Hashable, bool]
+"""A lock's name, and whether it is wanted exclusively."""
+
+SERIAL = object()
+"""The lock that every call of a batch with `max_concurrency: 1` takes exclusively."""
+
+
+def locks_of(tool: Tool, resource: str | None) -> list[LockRequest]:
+    """The locks that a call takes within its batch."""
+    locks: list[LockRequest] = [(tool.backend, not tool.policy.parallel_safe)]
+    if resource is not None:
+        locks.append(((tool.backend, resource), not tool.policy.read_only))
+    return locks
 
 
 class OrderError(ValueError):
@@ -18,14 +33,16 @@ class OrderError(ValueError):
 
 @dataclass(eq=False, slots=True)
 class Step:
+    """One call, as a node of the graph. The fields from `rank` on are the graph's own."""
+
     id: str
     tool: str
     needs: Sequence[str] = ()
     after: Sequence[str] = ()
-    lanes: Sequence[tuple[Hashable, bool]] = ()
-    """Each lane's name, and whether the step wants it alone."""
+    locks: Sequence[LockRequest] = ()
     is_doomed: bool = False
     """It will fail without running, so it need not wait."""
+    waits_if_doomed: bool = False
 
     rank: int = 0
     failed_need: str | None = None
@@ -45,39 +62,41 @@ class _Group:
 
 
 @dataclass(slots=True)
-class _Lane:
+class _Lock:
     queue: deque[tuple[Step, bool]] = field(default_factory=deque)
-    inside: set[Step] = field(default_factory=set)
+    holders: set[Step] = field(default_factory=set)
     is_exclusive: bool = False
 
-    def admit(self) -> Iterator[Step]:
+    def grant(self) -> Iterator[Step]:
         while self.queue:
-            step, alone = self.queue[0]
+            step, is_exclusive = self.queue[0]
             if not step.is_answered:
-                if self.inside and (alone or self.is_exclusive):
+                if self.holders and (is_exclusive or self.is_exclusive):
                     return
-                self.inside.add(step)
-                self.is_exclusive = alone
+                self.holders.add(step)
+                self.is_exclusive = is_exclusive
                 yield step
             self.queue.popleft()
 
 
 class Order:
+    """Says when each step of a batch may start."""
+
     def __init__(self, *, serial: bool = False, at_once: bool = False) -> None:
-        """`at_once`: one `add` brings all steps, so lanes that none of them wants alone need no keeping."""
+        """`at_once`: one `add` brings all steps, so locks that all of them share can be left out."""
         self._serial = serial
         self._at_once = at_once
         self._count = 0
         self._by_id: dict[str, _Group] = {}
         self._by_tool: dict[str, _Group] = {}
-        self._lanes: dict[Hashable, _Lane] = {}
+        self._locks: dict[Hashable, _Lock] = {}
 
     def add(self, steps: Sequence[Step]) -> list[Step]:
         """Returns those that need not wait, by rank. Raises OrderError, and has then changed nothing."""
         ranked = _ranked(steps) if any(step.needs or step.after for step in steps) else steps
-        if self._at_once and not any(alone for step in steps for _, alone in step.lanes):
+        if self._at_once and not any(is_exclusive for step in steps for _, is_exclusive in step.locks):
             for step in steps:
-                step.lanes = ()
+                step.locks = ()
         for step in ranked:
             step.rank, self._count = self._count, self._count + 1
             (self._by_tool.get(step.tool) or self._by_tool.setdefault(step.tool, _Group())).open += 1
@@ -87,7 +106,7 @@ class Order:
                 elif group.open:
                     group.waiting.append(step)
                     step.waits += 1
-            self._enter_lanes(step)
+            self._request_locks(step)
         return [step for step in ranked if self._release(step)]
 
     def answered(self, step: Step, *, ok: bool) -> list[Step]:
@@ -105,8 +124,8 @@ class Order:
                         waiter.is_doomed, waiter.failed_need = True, step.id
                 touched += group.waiting
                 group.waiting = []
-        for name, _ in step.lanes:
-            self._lanes[name].inside.discard(step)
+        for name, _ in step.locks:
+            self._locks[name].holders.discard(step)
             touched += self._advance(name)
         if not touched:
             return []
@@ -120,22 +139,22 @@ class Order:
             yield self._by_id.get(need) or self._by_id.setdefault(need, _Group(open=1))
         yield from (self._by_tool[tool] for tool in step.after if tool in self._by_tool)
 
-    def _enter_lanes(self, step: Step) -> None:
+    def _request_locks(self, step: Step) -> None:
         if self._serial:
-            step.lanes = [(_SERIAL, True)]  # which implies every other rule
-        for name, alone in step.lanes:
-            self._lanes.setdefault(name, _Lane()).queue.append((step, alone))
+            step.locks = [(SERIAL, True)]  # which implies every other rule
+        for name, is_exclusive in step.locks:
+            self._locks.setdefault(name, _Lock()).queue.append((step, is_exclusive))
             step.waits += 1
             self._advance(name)
 
-    def _advance(self, lane: Hashable) -> list[Step]:
-        admitted = list(self._lanes[lane].admit())
-        for step in admitted:
+    def _advance(self, lock: Hashable) -> list[Step]:
+        granted = list(self._locks[lock].grant())
+        for step in granted:
             step.waits -= 1
-        return admitted
+        return granted
 
     def _release(self, step: Step) -> bool:
-        if step.is_released or (step.waits and (self._serial or not step.is_doomed)):
+        if step.is_released or (step.waits and (self._serial or step.waits_if_doomed or not step.is_doomed)):
             return False
         step.is_released = True
         return True

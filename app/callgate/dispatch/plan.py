@@ -1,17 +1,18 @@
 """All that can be known of a call before it runs: its tool, its arguments, its key and its place in the order."""
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
+import hashlib
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from difflib import get_close_matches
 from typing import Any
 
+from callgate import jsonio
 from callgate.backends.base import Send
 from callgate.config.template import lookup
-from callgate.dispatch import references
-from callgate.dispatch.keys import key_digest
-from callgate.dispatch.order import Step
+from callgate.dispatch.order import Step, locks_of
+from callgate.dispatch.references import ReferredResults, fills_any, referred_to
 from callgate.model import Call, Caller, Error, Kind, Refused
 from callgate.registry import Tool
+from callgate.registry.suggestions import suggest
 
 _SUGGESTIONS_A_BATCH = 10  # each one reads every tool's name
 
@@ -21,33 +22,46 @@ class Plan:
     call: Call
     tool: Tool | None = None
     refusal: Error | None = None
+    """Why the call is unfit to run, whatever the other calls do."""
     arguments: Any = None
+    has_whole_arguments: bool = False
+    """False while `arguments` still hold references, or could not be read."""
     refers_to: Sequence[str] = ()
     resource: str | None = None
     key_digest: str | None = None
+    key_arguments: Sequence[str] = ()
+    """The arguments that the key is made of, if it is."""
+    key_needs_results: bool = False
+    """Whether a reference fills one of those, so that the key is not known yet."""
     send: Send | None = None
     """Set once the arguments are whole and valid."""
 
-    def step(self) -> Step:
-        step = Step(
-            self.call.id, self.call.name, [*self.call.depends_on, *self.refers_to], is_doomed=bool(self.refusal)
-        )
-        if self.tool:
-            step.after = self.tool.policy.after
-            step.lanes = () if self.refusal else self._lanes(self.tool)
-        return step
+    @property
+    def timeout_ms(self) -> int:
+        assert self.tool is not None
+        return self.call.timeout_ms or self.tool.policy.timeout_ms
 
-    def _lanes(self, tool: Tool) -> list[tuple[Hashable, bool]]:
-        lanes: list[tuple[Hashable, bool]] = [(tool.backend, not tool.policy.parallel_safe)]
-        if self.resource is not None:
-            lanes.append(((tool.backend, self.resource), not tool.policy.read_only))
-        return lanes
+    def step(self) -> Step:
+        """The call's node in its batch's order."""
+        call, will_not_run = self.call, bool(self.refusal or self.call.skip)
+        step = Step(call.id, call.name, [*call.depends_on, *self.refers_to], is_doomed=will_not_run)
+        if tool := self.tool:
+            step.after = tool.policy.after
+            step.locks = () if will_not_run else locks_of(tool, self.resource)
+            # Even a write that is refused looks at its key, and so must wait for the results that make up that key.
+            step.waits_if_doomed = self.key_needs_results and tool.is_write and not self.refusal
+        return step
 
 
 class Planner:
-    def __init__(self, tools: Mapping[str, Tool], caller: Caller, *, key_by_index: bool) -> None:
+    """Plans the calls of one batch."""
+
+    def __init__(
+        self, tools: Mapping[str, Tool], caller: Caller, results: ReferredResults, *, key_by_index: bool
+    ) -> None:
         self._tools = tools
         self._caller = caller
+        self._results = results
         self._key_by_index = key_by_index
         self._suggestions_left = _SUGGESTIONS_A_BATCH
 
@@ -61,46 +75,76 @@ class Planner:
             plan.refusal = refused.error
         return plan
 
-    def complete(self, plan: Plan, arguments: Any) -> None:
-        """Go on with a plan whose references have been filled in. Raises `Refused`."""
-        assert plan.tool is not None
-        plan.arguments = plan.tool.bind(plan.tool.read_arguments(arguments), self._caller.context)
-        plan.key_digest = self._digest(plan, plan.tool)
-        plan.send = plan.tool.prepare(plan.arguments, self._caller.context)
+    def complete(self, plan: Plan, failed_need: str | None) -> Error | None:
+        """Fill in the references of a call whose turn has come.
+
+        Raises `Refused` if the call is unfit to run. Returns an error if it is fit, but is skipped or lacks what it
+        needs from another call: such a call may well have run when it was sent before.
+        """
+        refusal = plan.call.skip
+        if plan.refusal and not refusal:
+            raise Refused.because(plan.refusal)
+        if failed_need is not None and not refusal:
+            refusal = Error(
+                Kind.DEPENDENCY_FAILED, f"Not run, because call {failed_need[:200]!r}, which it needs, failed."
+            )
+        if plan.refers_to and not plan.refusal:
+            try:
+                self._fill_references(plan)
+            except Refused as refused:
+                if not refusal and refused.error.kind is not Kind.DEPENDENCY_FAILED:
+                    raise
+                return refusal or refused.error
+        return refusal
 
     def _examine(self, plan: Plan, referable: Collection[str]) -> None:
         if not (tool := plan.tool):
             raise self._not_found(plan.call.name)
         context, given = self._caller.context, tool.read_arguments(plan.call.arguments)
-        plan.arguments = tool.bind(given, context)
-        if referable and (refers_to := dict.fromkeys(references.referred_to(given, referable))):
+        plan.arguments = bound = tool.bind(given, context)
+        if referable and (refers_to := dict.fromkeys(referred_to(given, referable))):
             plan.arguments, plan.refers_to = given, list(refers_to)
-            if tool.resource and _fills(given, tool.resource.arguments, refers_to):
+            if tool.resource and fills_any(given, tool.resource.arguments, refers_to):
                 raise Refused(Kind.SCHEMA, "A reference cannot fill an argument that names the tool's resource.")
-        if not (plan.refers_to and _fills(given, tool.policy.key_from, plan.refers_to)):
-            plan.key_digest = self._digest(plan, tool)
+            plan.key_needs_results = plan.call.idempotency_key is None and fills_any(
+                given, tool.policy.key_from, refers_to
+            )
+        plan.has_whole_arguments = not plan.refers_to
+        if not plan.key_needs_results:
+            self._set_key(plan, tool, bound)
         if tool.resource:
-            plan.resource = tool.resource.fill(context, tool.bind(given, context))
-        if not plan.refers_to:
-            plan.send = tool.prepare(plan.arguments, context)
+            plan.resource = tool.resource.fill(context, bound)
+        if plan.has_whole_arguments:
+            plan.send = tool.prepare(bound, context)
 
-    def _digest(self, plan: Plan, tool: Tool) -> str | None:
-        arguments = tool.bind(plan.arguments, self._caller.context) if plan.refers_to else plan.arguments
-        return key_digest(plan.call, tool, arguments, self._caller, by_index=self._key_by_index)
+    def _fill_references(self, plan: Plan) -> None:
+        tool, context = plan.tool, self._caller.context
+        assert tool is not None
+        filled = self._results.fill(plan.arguments, plan.refers_to)
+        plan.arguments, plan.has_whole_arguments = tool.bind(tool.read_arguments(filled), context), True
+        self._set_key(plan, tool, plan.arguments)
+        plan.send = tool.prepare(plan.arguments, context)
+
+    def _set_key(self, plan: Plan, tool: Tool, arguments: Mapping[str, Any]) -> None:
+        """Backends and Redis hold these digests, so what goes into them must never change."""
+        call, caller, names = plan.call, self._caller, tool.policy.key_from
+        source: list[Any]
+        if call.idempotency_key is not None:
+            source = ["call", call.idempotency_key]
+        elif names and None not in (values := [lookup(arguments, name) for name in names]):
+            source, plan.key_arguments = ["arguments", dict(zip(names, values, strict=True))], names
+        elif caller.request_key is not None:
+            source = ["request", caller.request_key, call.index if self._key_by_index else call.id]
+        else:
+            return
+        plan.key_digest = fingerprint([caller.client.name, dict(caller.context), tool.name, *source])
 
     def _not_found(self, name: str) -> Refused:
         self._suggestions_left -= 1
-        near = get_close_matches(name[:64], self._tools, n=3) if self._suggestions_left >= 0 else []
+        near = suggest(name, self._tools) if self._suggestions_left >= 0 else []
         hint = f"Did you mean {' or '.join(near)}?" if near else "Use a name from the list of tools."
         return Refused(Kind.NOT_FOUND, f"There is no tool named {name[:100]!r}. {hint}")
 
 
-def _fills(arguments: dict[str, Any], names: Sequence[str], ids: Collection[str]) -> bool:
-    """Whether a reference lies in one of these arguments, or stands for an object that holds it."""
-    for name in names:
-        steps = name.split(".")
-        holders = [arguments, *(lookup(arguments, ".".join(steps[:depth])) for depth in range(1, len(steps)))]
-        inside = references.referred_to(lookup(arguments, name), ids)
-        if next(inside, None) is not None or any(references.is_reference(holder, ids) for holder in holders):
-            return True
-    return False
+def fingerprint(value: Any) -> str:
+    return hashlib.sha256(jsonio.canonical(value)).hexdigest()

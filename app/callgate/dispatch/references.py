@@ -1,11 +1,12 @@
 """`{"$result": id, "pointer": "/a/0"}` in a call's arguments: finding them, and putting results in their place."""
 
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 from callgate import jsonio
 from callgate.config.schema import Limits
+from callgate.config.template import lookup
 from callgate.model import Kind, Refused
 
 _INDEX = re.compile(r"0|[1-9][0-9]{0,17}")
@@ -35,7 +36,18 @@ def referred_to(value: Any, ids: Container[str]) -> Iterator[str]:
                 pending += value.values()
 
 
-class Results:
+def fills_any(arguments: dict[str, Any], names: Sequence[str], ids: Container[str]) -> bool:
+    """Whether a reference lies in one of these arguments, or stands for an object that holds it."""
+    for name in names:
+        steps = name.split(".")
+        holders = [arguments, *(lookup(arguments, ".".join(steps[:depth])) for depth in range(1, len(steps)))]
+        inside = referred_to(lookup(arguments, name), ids)
+        if next(inside, None) is not None or any(is_reference(holder, ids) for holder in holders):
+            return True
+    return False
+
+
+class ReferredResults:
     """The results that a batch's references point at. What they copy is counted before anything is built from it."""
 
     def __init__(self, limits: Limits) -> None:
@@ -66,6 +78,8 @@ class Results:
             raise Refused(
                 Kind.SCHEMA, f"The pointer into call {call_id!r} is not a JSON Pointer such as '/items/0/id'."
             )
+        if call_id not in self._raw:
+            raise Refused(Kind.DEPENDENCY_FAILED, f"Call {call_id!r} has no result.")
         if call_id not in self._parsed:
             self._parsed[call_id] = jsonio.load_result(self._raw[call_id])
         value = self._parsed[call_id]

@@ -2,7 +2,7 @@
 
 from callgate.config.policy import Policy
 from callgate.model import Error, Kind
-from callgate.store.breaker import Verdict
+from callgate.store import Verdict
 
 _FIRST_PAUSE_MS = 100
 _LONGEST_PAUSE_MS = 10_000
@@ -10,21 +10,19 @@ _LONGEST_PAUSE_MS = 10_000
 
 def pause_ms(error: Error, attempts: int, policy: Policy, *, is_write: bool, chance: float) -> int | None:
     """How long to wait before the next attempt, or None if there is to be none. `chance` is from 0 to 1."""
-    is_passing = error.kind in (Kind.TRANSIENT, Kind.TIMEOUT)
+    is_transient = error.kind in (Kind.TRANSIENT, Kind.TIMEOUT)
     is_safe = not (is_write and error.may_have_run)
     asked_ms = error.retry_after_ms or 0
-    if not (is_passing and is_safe and attempts < policy.max_attempts and asked_ms <= policy.max_wait_ms):
+    if not (is_transient and is_safe and attempts < policy.max_attempts and asked_ms <= policy.max_wait_ms):
         return None
-    backoff_ms = min(_FIRST_PAUSE_MS * 4 ** (attempts - 1), _LONGEST_PAUSE_MS)
-    return max(asked_ms, round(float(backoff_ms) * (1 + chance / 2)))
+    return max(asked_ms, round(_backoff_ms(attempts) * (1 + chance / 2)))
 
 
-def verdict(error: Error | None, *, timeout_shortened: bool) -> Verdict:
+def verdict(error: Error | None) -> Verdict:
+    """Of a backend's own answer. A tool that refuses a call is working, and a 429 is about us, not about it."""
     if error is None or error.kind is Kind.TOOL_ERROR:
         return Verdict.SUCCESS
-    if error.http_status == 429 or (error.kind is Kind.TIMEOUT and timeout_shortened):
-        return Verdict.NONE
-    return Verdict.FAILURE
+    return Verdict.NONE if error.http_status == 429 else Verdict.FAILURE
 
 
 def tool_pause_ms(error: Error | None, policy: Policy) -> int:
@@ -34,11 +32,11 @@ def tool_pause_ms(error: Error | None, policy: Policy) -> int:
     return min(error.retry_after_ms or 0, policy.max_wait_ms)
 
 
-def patience_ms(policy: Policy, timeout_ms: int) -> int:
-    """The longest that a call's own attempts and waits could take. It waits no longer for another's."""
-    return policy.max_attempts * timeout_ms + policy.max_wait_ms + _pauses_ms(policy)
+def longest_call_ms(policy: Policy, timeout_ms: int) -> int:
+    """The longest that a call can take: each attempt may wait for a limit, and each pause be a long `Retry-After`."""
+    pauses = (max(_backoff_ms(attempts) * 3 // 2, policy.max_wait_ms) for attempts in range(1, policy.max_attempts))
+    return policy.max_attempts * (policy.max_wait_ms + timeout_ms) + sum(pauses)
 
 
-def _pauses_ms(policy: Policy) -> int:
-    backoffs = (min(_FIRST_PAUSE_MS * 4**step, _LONGEST_PAUSE_MS) for step in range(policy.max_attempts - 1))
-    return sum(backoffs) * 3 // 2
+def _backoff_ms(attempts: int) -> int:
+    return int(min(_FIRST_PAUSE_MS * 4 ** (attempts - 1), _LONGEST_PAUSE_MS))

@@ -1,6 +1,39 @@
-"""All of Redis: what lets any number of workers act as one."""
+"""All of Redis: what lets any number of workers act as one. Other packages import from here alone."""
 
+from callgate.store.batch_log import BatchLog, LogState
+from callgate.store.batch_reader import Batches, Page
+from callgate.store.breaker import Breaker, BreakerPermit, Verdict
+from callgate.store.key_admin import KeyRecord, LapsedClaim
+from callgate.store.keys import Acquired, Claim, ClaimTerms, Conflict, Finished, Free, Held, KeyState, Lapsed
+from callgate.store.limits import Limit, Limiter, LimitExceeded, LimitPermit
 from callgate.store.pipeline import StoreError
+from callgate.store.signals import Signals
 from callgate.store.store import Store
 
-__all__ = ["Store", "StoreError"]
+__all__ = [
+    "Acquired",
+    "BatchLog",
+    "Batches",
+    "Breaker",
+    "BreakerPermit",
+    "Claim",
+    "ClaimTerms",
+    "Conflict",
+    "Finished",
+    "Free",
+    "Held",
+    "KeyRecord",
+    "KeyState",
+    "Lapsed",
+    "LapsedClaim",
+    "Limit",
+    "LimitExceeded",
+    "LimitPermit",
+    "Limiter",
+    "LogState",
+    "Page",
+    "Signals",
+    "Store",
+    "StoreError",
+    "Verdict",
+]

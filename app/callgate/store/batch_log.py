@@ -1,8 +1,8 @@
-"""The stored side of a batch, as its own worker writes it."""
+"""The stored side of a batch, as the worker that runs it writes it. `lua/batches.lua` has the record."""
 
 import time
 from collections.abc import Callable, Iterable
-from typing import Literal
+from typing import Any, NamedTuple
 
 from callgate import jsonio
 from callgate.model import Call, Caller, Event
@@ -15,31 +15,50 @@ from callgate.tasks import spawn
 _APPEND_EVENTS = 500
 _APPEND_BYTES = 1024 * 1024
 
-Stop = Literal["cancelled", "sealed"]
+
+class LogState(NamedTuple):
+    """What others have done to a batch."""
+
+    is_cancelled: bool = False
+    is_finalized: bool = False
+    """Another worker took this one for dead, and has answered the open calls. Nothing more can be stored."""
+
+
+class _Reply(NamedTuple):
+    stored: int
+    has_gap: bool
+    """Redis has lost some of what it had confirmed, so this append was not made."""
+    state: LogState
 
 
 class BatchLog:
-    """Keeps its events until the batch has ended and all are stored, to make up for what Redis missed or lost."""
+    """Stores a batch's calls and events, and renews its lease.
 
-    def __init__(self, context: StoreContext, batch_id: str, caller: Caller, on_stop: Callable[[Stop], None]) -> None:
+    It keeps all events until the batch has ended and all are stored, to make up for what Redis missed or lost.
+    """
+
+    def __init__(
+        self, context: StoreContext, batch_id: str, caller: Caller, on_interrupt: Callable[[LogState], None]
+    ) -> None:
+        """`on_interrupt` is called on learning that the batch was cancelled or finalized."""
         self.stored = 0
         """How many events Redis has."""
         self.has_new_calls = False
-        """Whether calls were announced since the last try to save."""
+        """Whether calls were added since the last try to save."""
+        self.state = LogState()
         self._context = context
         self._keys = [context.key("batch", batch_id)]
         self._caller = caller
-        self._on_stop: Callable[[Stop], None] | None = on_stop
+        self._on_interrupt: Callable[[LogState], None] | None = on_interrupt
         self._events: list[Event] = []
         self._calls = bytearray()
         self._calls_stored = 0
-        self._is_sealed = False
         self._recoveries = context.pipeline.recoveries
         self._lease = Lease(context.leases, self._renew)
         context.signals.listen(f"owner:{self._keys[0]}", self._renew)
 
-    def announce(self, calls: Iterable[tuple[Call, str | None]]) -> None:
-        """Name calls and their key digests, so that another worker can answer for them."""
+    def add_calls(self, calls: Iterable[tuple[Call, str | None]]) -> None:
+        """Name calls and their key digests, so that another worker can answer for them if this one dies."""
         for call, digest in calls:
             self._calls += jsonio.dumps((call.index, call.id, call.name, digest)) + b"\n"
             self.has_new_calls = True
@@ -50,8 +69,8 @@ class BatchLog:
         return len(self._events) - 1
 
     @property
-    def is_in_doubt(self) -> bool:
-        """Whether another worker may have sealed the batch without this one knowing."""
+    def has_lapsed(self) -> bool:
+        """Whether the lease has run out, so that the batch may be cancelled or finalized without this one knowing."""
         return not self._lease.is_live
 
     async def save(self) -> None:
@@ -59,19 +78,19 @@ class BatchLog:
         count, self.has_new_calls = len(self._events), False
         self._recoveries = self._context.pipeline.recoveries
         try:
-            while await self._send() and self.stored < count:
+            while not self.state.is_finalized and (not await self._send_page() or self.stored < count):
                 pass
         except StoreError:
             pass  # the next renewal tries again
 
     def close(self) -> None:
-        """After `done` has had its chance to be saved."""
+        """Call this after `done` has had its chance to be saved."""
         self._lease.drop()
         self._context.signals.forget(f"owner:{self._keys[0]}", self._renew)
-        self._on_stop = None
-        if self.stored < len(self._events) and not self._is_sealed:
+        self._on_interrupt = None
+        if self.stored < len(self._events) and not self.state.is_finalized:
             size = sum(len(event.data) for event in self._events)
-            self._context.events.keep(lambda: spawn(self._save_and_close()), self._recoveries, size=size)
+            self._context.events.add(lambda: spawn(self._save_and_close()), self._recoveries, size)
 
     async def _save_and_close(self) -> None:
         await self.save()
@@ -88,26 +107,30 @@ class BatchLog:
                 size += len(event.data)
         return entries
 
-    async def _send(self) -> bool:
-        """One trip. Returns whether the batch is still this worker's to write."""
-        if self._is_sealed:
-            return False
+    async def _send_page(self) -> bool:
+        """One round trip. Returns False if Redis turned out to have less than was thought."""
         first, calls_size, asked_at = self.stored, len(self._calls), time.monotonic()
         context, age_ms = self._context, int((asked_at - self._caller.arrived) * 1000)
-        state, count = await context.pipeline.run(
+        reply = await context.pipeline.run(
             "batch_append",
             self._keys,
             *(self._caller.client.name, age_ms, context.leases.length_ms, context.batch_ttl_ms),
             *(self._calls_stored, bytes(self._calls[self._calls_stored :]), first),
-            tail=lambda: self._page(first),
+            parse=_parse_reply,
+            late_arguments=lambda: self._page(first),
         )
-        if state == b"behind":
-            self.stored, self._calls_stored = count, 0
-            return await self._send()
-        self._is_sealed = state == b"sealed"
-        if not self._is_sealed:
-            self.stored, self._calls_stored = max(self.stored, count), calls_size
+        if reply.has_gap:
+            self.stored, self._calls_stored = reply.stored, 0
+        elif not reply.state.is_finalized:
+            self.stored, self._calls_stored = max(self.stored, reply.stored), calls_size
             self._lease.extend(asked_at)
-        if state != b"ok" and self._on_stop:
-            self._on_stop(state.decode())
-        return not self._is_sealed
+        if any(reply.state):
+            self.state = reply.state
+            if self._on_interrupt:
+                self._on_interrupt(reply.state)
+        return not reply.has_gap
+
+
+def _parse_reply(reply: Any) -> _Reply:
+    stored, has_gap, is_cancelled, is_finalized = reply
+    return _Reply(stored, bool(has_gap), LogState(bool(is_cancelled), bool(is_finalized)))

@@ -1,23 +1,29 @@
-"""A worker's view of one tool's breaker, and of the pause that its backend may have asked for."""
+"""A worker's view of one tool's circuit breaker, and of the pause that its backend may have asked for.
+
+The state is in Redis (`lua/breaker.lua`). Asking for it on every call would add work to each, so a worker acts on a
+view that is at most 100 ms old, reports successes in bulk, and is signalled when the state changes.
+"""
 
 import asyncio
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 from callgate.config.policy import BreakerPolicy
 from callgate.store.context import StoreContext
 from callgate.store.leases import Lease
-from callgate.store.pipeline import Reply
 
 _FRESH_S = 0.1
-_REFRESH_S = 0.05  # early, so that a busy tool never waits for it
+_REFRESH_S = 0.05  # well before the view is too old, so that a busy tool never waits for it
 _PROBING_RETRY_MS = 1000
 
 
 class Verdict(StrEnum):
+    """What an attempt says about its tool's health."""
+
     SUCCESS = "success"
     FAILURE = "failure"
     NONE = "none"
@@ -33,9 +39,19 @@ class _Probe:
 class BreakerPermit:
     """Lets one attempt through."""
 
-    changed: int = -1
-    """The state in which it began."""
+    generation: int = -1
+    """Names the state in which it began. An attempt from before the last change of state is not counted."""
     probe: _Probe | None = None
+
+
+class _Reply(NamedTuple):
+    effect: bytes
+    """What the operation did: `opened`, `closed`, `probe` (this worker may send it), or nothing."""
+    generation: int
+    open_ms: int
+    """What is left of the cooldown; -1 while the breaker is closed."""
+    probing_ms: int
+    paused_ms: int
 
 
 class Breaker:
@@ -43,22 +59,22 @@ class Breaker:
         self._context = context
         self._keys = [context.key("breaker", tool)]
         self._policy = policy
-        self._changed = 0
+        self._generation = 0
         self._open_until: float | None = None
         self._probing_until = 0.0
         self._paused_until = 0.0
-        self._successes = 0
-        self._seen_at = self._asked_at = self._doubted_at = -math.inf
-        self._asking: Reply | None = None
-        context.signals.listen(self._keys[0], self._doubt)
+        self._unreported_successes = 0
+        self._seen_at = self._asked_at = self._invalidated_at = -math.inf
+        self._pending: asyncio.Future[_Reply] | None = None
+        context.signals.listen(self._keys[0], self._invalidate)
 
     @property
     def is_open(self) -> bool:
-        return self._policy is not None and self._open_until is not None
+        return self._open_until is not None and self._policy is not None
 
     @property
-    def shut_ms(self) -> int:
-        """How long calls will be turned away, as far as is known. 0 if one may go, if only as the probe."""
+    def retry_after_ms(self) -> int:
+        """How long calls will be refused, as far as is known. 0 if one may go, if only as the probe."""
         if self._policy is None or self._open_until is None:
             return 0
         now = time.monotonic()
@@ -71,85 +87,92 @@ class Breaker:
         return max(0, math.ceil((self._paused_until - time.monotonic()) * 1000)) if self._paused_until else 0
 
     def refresh(self) -> None:
-        """Ask Redis if the view is getting old. The question shares its trip with whatever the call asks next."""
-        if self._asked_at < max(time.monotonic() - _REFRESH_S, self._doubted_at):
+        """Ask Redis if the view is getting old. The question shares its round trip with whatever the call asks next."""
+        if self._asked_at < self._invalidated_at or self._asked_at < time.monotonic() - _REFRESH_S:
             self._report()
 
-    async def catch_up(self) -> None:
+    async def wait_until_fresh(self) -> None:
         """Wait for the answer to `refresh`, if the view is too old to act on."""
-        if self._asking and self._seen_at < max(time.monotonic() - _FRESH_S, self._doubted_at):
-            await asyncio.wait([self._asking])
+        if self._pending and self._seen_at < max(time.monotonic() - _FRESH_S, self._invalidated_at):
+            await asyncio.wait([self._pending])
 
-    async def let_through(self, ticket: BreakerPermit) -> bool:
-        """Fill in the pass, taking the probe's place if need be. `settle` is due for it in any case."""
-        if self.is_open and not self.shut_ms:
-            token = self._context.leases.token()
-            ticket.probe = _Probe(token, Lease(self._context.leases, lambda: self._probe(token, renew=True)))
-            await asyncio.wait([reply := self._probe(token, renew=False)])
-            if reply.exception() or reply.result()[0] == b"probe":  # without Redis, a cooldown just ends
+    async def admits(self, permit: BreakerPermit) -> bool:
+        """Whether an attempt may start, as the probe if need be. `release` is due for the permit in any case."""
+        if self.is_open and not self.retry_after_ms:
+            leases = self._context.leases
+            token = leases.token()
+            permit.probe = _Probe(token, Lease(leases, lambda: self._ask_for_probe(token, renew=True)))
+            await asyncio.wait([reply := self._ask_for_probe(token, renew=False)])
+            if reply.exception() or reply.result().effect == b"probe":  # without Redis, a cooldown just ends
                 return True
-            ticket.probe.lease.drop()
-            ticket.probe = None
-        ticket.changed = self._changed
+            permit.probe.lease.drop()
+            permit.probe = None
+        permit.generation = self._generation
         return not self.is_open
 
-    def settle(self, ticket: BreakerPermit, verdict: Verdict) -> Reply | None:
-        """Count an attempt. The reply, if there is one, starts with `opened` or `closed` when it had that effect."""
+    def release(self, permit: BreakerPermit, verdict: Verdict, on_change: Callable[[bool], None]) -> None:
+        """Count an attempt. If that opens or closes the breaker, `on_change` is told whether it is now open."""
+
+        def answered(reply: asyncio.Future[_Reply]) -> None:
+            if not reply.exception() and (effect := reply.result().effect) in (b"opened", b"closed"):
+                on_change(effect == b"opened")
+
         if self._policy is None:
-            return None
-        if probe := ticket.probe:
+            return
+        if probe := permit.probe:
             probe.lease.drop()
-            self._doubt()
-            return self._ask("breaker_probed", probe.token, verdict.value, self._policy.cooldown_ms)
-        if verdict is Verdict.NONE or ticket.changed != self._changed:
-            return None
-        if verdict is Verdict.FAILURE:
-            self._doubt()
-            return self._report(failures=1)
-        self._successes += 1
-        if self._successes == 1:
-            asyncio.get_running_loop().call_later(_REFRESH_S, self._report_successes)
-        return None
+            self._invalidate()
+            arguments = probe.token, verdict.value, self._policy.cooldown_ms
+            self._ask("breaker_probed", *arguments).add_done_callback(answered)
+        elif permit.generation != self._generation:
+            return
+        elif verdict is Verdict.FAILURE:
+            self._invalidate()
+            self._report(failures=1).add_done_callback(answered)
+        elif verdict is Verdict.SUCCESS:
+            self._unreported_successes += 1
+            if self._unreported_successes == 1:
+                asyncio.get_running_loop().call_later(_REFRESH_S, self._report_successes)
 
     def pause(self, ms: int) -> None:
+        """Keep all workers from calling the tool for this long."""
         self._paused_until = max(self._paused_until, time.monotonic() + ms / 1000)
         self._ask("breaker_pause", ms)
 
-    def _doubt(self) -> None:
-        self._doubted_at = time.monotonic()
+    def _invalidate(self) -> None:
+        self._invalidated_at = time.monotonic()
 
-    def _probe(self, token: str, *, renew: bool) -> Reply:
+    def _ask_for_probe(self, token: str, *, renew: bool) -> asyncio.Future[_Reply]:
         return self._ask("breaker_probe", token, self._context.leases.length_ms, int(renew))
 
     def _report_successes(self) -> None:
-        if self._successes:
+        if self._unreported_successes:
             self._report()
 
-    def _report(self, failures: int = 0) -> Reply:
-        successes, self._successes = self._successes, 0
+    def _report(self, failures: int = 0) -> asyncio.Future[_Reply]:
+        successes, self._unreported_successes = self._unreported_successes, 0
         if not (policy := self._policy) or not (successes or failures):
             return self._ask("breaker_read")
         terms = policy.failures, policy.failure_ratio, policy.window_ms, policy.cooldown_ms
-        return self._ask("breaker_report", self._changed, successes, failures, *terms)
+        return self._ask("breaker_report", self._generation, successes, failures, *terms)
 
-    def _ask(self, operation: str, *arguments: Any) -> Reply:
+    def _ask(self, operation: str, *arguments: Any) -> asyncio.Future[_Reply]:
         asked_at = self._asked_at = time.monotonic()
-        reply = self._asking = self._context.pipeline.run(operation, self._keys, *arguments)
-        reply.add_done_callback(lambda _: self._learn(reply, asked_at))
+        reply = self._pending = self._context.pipeline.run(operation, self._keys, *arguments, parse=_Reply._make)
+        reply.add_done_callback(lambda _: self._update_view(reply, asked_at))
         return reply
 
-    def _learn(self, reply: Reply, asked_at: float) -> None:
-        if reply is self._asking:
-            self._asking = None
+    def _update_view(self, reply: asyncio.Future[_Reply], asked_at: float) -> None:
+        if reply is self._pending:
+            self._pending = None
         if reply.exception():
             self._probing_until = 0.0
-        elif asked_at >= self._seen_at:
-            _, changed, shut_ms, probing_ms, paused_ms = reply.result()
-            now = time.monotonic()
-            if changed != self._changed:
-                self._changed, self._successes = changed, 0
+        elif asked_at >= self._seen_at:  # replies can overtake each other
+            state, now = reply.result(), time.monotonic()
+            if state.generation != self._generation:
+                self._generation, self._unreported_successes = state.generation, 0
             self._seen_at = asked_at
-            self._open_until = now + shut_ms / 1000 if shut_ms >= 0 else None
-            self._probing_until = now + probing_ms / 1000
-            if paused_ms:
-                self._paused_until = max(self._paused_until, asked_at + paused_ms / 1000)
+            self._open_until = now + state.open_ms / 1000 if state.open_ms >= 0 else None
+            self._probing_until = now + state.probing_ms / 1000
+            if state.paused_ms:
+                self._paused_until = max(self._paused_until, asked_at + state.paused_ms / 1000)

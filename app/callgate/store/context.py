@@ -1,4 +1,4 @@
-"""What every kind of record needs."""
+"""What the code for every kind of record needs."""
 
 from dataclasses import dataclass
 
@@ -14,9 +14,11 @@ class StoreContext:
     signals: Signals
     leases: Leases
     outcomes: RetryQueue
+    """For changes to idempotency keys. A worker that is stopping waits for these."""
     events: RetryQueue
+    """For all else: batches' events, and limits that are given back."""
     batch_ttl_ms: int
 
     def key(self, kind: str, tag: str, rest: str = "") -> str:
-        """In a cluster, keys with one `tag` lie together."""
+        """The name of a Redis key. In a cluster, keys with the same `tag` are in the same slot."""
         return f"{self.pipeline.prefix}:{kind}:{{{tag}}}{rest}"

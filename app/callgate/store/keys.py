@@ -1,101 +1,178 @@
-"""One call's dealings with its idempotency key."""
+"""One call's dealings with its idempotency key. `lua/keys.lua` has the stored record and the rules."""
 
+import asyncio
 from dataclasses import dataclass
 from typing import Any
 
 from callgate.model import Outcome
 from callgate.store.context import StoreContext
 from callgate.store.leases import Lease
-from callgate.store.pipeline import Reply, StoreError
-from callgate.store.records import claim_keys, pack_outcome
+from callgate.store.pipeline import StoreError, ignore
+from callgate.store.records import claim_keys, pack_outcome, unpack_outcome
+
+
+@dataclass(frozen=True, slots=True)
+class Free:
+    """Nobody has the key."""
+
+
+@dataclass(frozen=True, slots=True)
+class Acquired:
+    """This call has the key now."""
+
+    is_takeover: bool = False
+    """Whether it took over the lapsed claim of another call, which only a repeatable tool's call does."""
+
+
+@dataclass(frozen=True, slots=True)
+class Held:
+    """Another call has the key, and its worker is alive."""
+
+    lease_left_ms: int
+
+
+@dataclass(frozen=True, slots=True)
+class Finished:
+    """The key holds the outcome of an earlier call."""
+
+    outcome: Outcome
+
+
+@dataclass(frozen=True, slots=True)
+class Conflict:
+    """The key was used with other arguments."""
+
+
+@dataclass(frozen=True, slots=True)
+class Lapsed:
+    """A write had the key, and its worker is gone."""
+
+
+KeyState = Free | Acquired | Held | Finished | Conflict | Lapsed
+
+_PLAIN_STATES: dict[bytes, KeyState] = {
+    b"free": Free(),
+    b"mine": Acquired(),
+    b"taken_over": Acquired(is_takeover=True),
+    b"conflict": Conflict(),
+    b"lapsed": Lapsed(),
+}
 
 
 @dataclass(slots=True)
-class Terms:
+class ClaimTerms:
+    """What a claim says about its call."""
+
     digest: str
     fingerprint: str
-    """A digest of the arguments."""
+    """A digest of the arguments. Empty if they are not known, which allows only `read`."""
     tool: str
     client: str
-    repeatable: bool
+    is_repeatable: bool
     timeout_ms: int
     keep_ms: int
 
 
 class Claim:
-    """Replies are lists that start with what was found: see `look` in `lua/keys.lua`."""
+    """One call's handle on its key. After `acquire`, either `record` or `release` is due."""
 
-    __slots__ = ("_context", "_is_sure", "_keys", "_lease", "_terms", "_token", "topic")
+    __slots__ = ("_context", "_is_confirmed", "_keys", "_lease", "_terms", "_token", "topic")
 
-    def __init__(self, context: StoreContext, terms: Terms) -> None:
+    def __init__(self, context: StoreContext, terms: ClaimTerms) -> None:
         self._context = context
         self._terms = terms
-        self._keys = claim_keys(context, terms.digest)[: 1 if terms.repeatable else 2]
-        self._token = context.leases.token()
+        self._keys = claim_keys(context, terms.digest)[: 1 if terms.is_repeatable else 2]
+        self._token = ""
         self._lease: Lease | None = None  # set from the moment that the key may be ours
-        self._is_sure = False
+        self._is_confirmed = False  # whether Redis has said that it is
         self.topic = self._keys[0]
+        """The signal that is sent when the key changes."""
 
     @property
     def is_unbroken(self) -> bool:
-        return self._is_sure and self._lease is not None and self._lease.is_unbroken
+        """Whether the key is ours, and nobody can have seen the claim lapse."""
+        return self._is_confirmed and self._lease is not None and self._lease.is_unbroken
 
-    def read(self) -> Reply:
-        terms = self._terms
-        return self._context.pipeline.run("key_read", self._keys, terms.fingerprint, int(terms.repeatable), self._token)
+    def read(self) -> asyncio.Future[KeyState]:
+        arguments = self._terms.fingerprint, int(self._terms.is_repeatable), ""
+        return self._context.pipeline.run("key_read", self._keys, *arguments, parse=_parse_state)
 
-    async def take(self, *, announce: bool) -> list[Any]:
-        """Read the key and, if it is free, claim it. Unless the reply says otherwise, `record` or `release` is due."""
+    async def acquire(self, *, announce: bool) -> KeyState:
+        """Read the key and, if it is free, claim it. With `announce`, a claim is signalled to all workers."""
         terms, leases = self._terms, self._context.leases
-        self._lease = Lease(leases, self._renew)
+        self._token, self._lease = leases.token(), Lease(leases, self._renew)
         try:
-            found: list[Any] = await self._context.pipeline.run(
+            state = await self._context.pipeline.run(
                 "key_claim",
                 self._keys,
-                *(terms.fingerprint, int(terms.repeatable), self._token, leases.length_ms, self._claim_keep_ms),
+                *(terms.fingerprint, int(terms.is_repeatable), self._token, leases.length_ms, self._claim_keep_ms),
                 *(terms.tool, terms.client, int(announce)),
+                parse=_parse_state,
             )
         except StoreError as error:
             if not error.sent:
-                self._let_go()
+                self._drop_lease()
             raise
-        self._is_sure = found[0] in (b"mine", b"taken_over")
-        if not self._is_sure:
-            self._let_go()
-        return found
+        self._is_confirmed = isinstance(state, Acquired)
+        if not self._is_confirmed:
+            self._drop_lease()
+        return state
 
-    def record(self, outcome: Outcome) -> Reply:
-        terms, token, vital = self._terms, self._token, self._lease is not None
-        arguments = (token, terms.keep_ms, terms.fingerprint, terms.tool, terms.client, *pack_outcome(outcome))
-        self._let_go()
-        run, keys, size = self._context.pipeline.run, self._keys, outcome.size
-        return self._context.outcomes.write(
-            lambda: run("key_record", keys, *arguments, size=size), size=size, vital=vital
-        )
+    def record(self, outcome: Outcome) -> asyncio.Future[None]:
+        terms, is_vital = self._terms, self._lease is not None
+        self._drop_lease()
+        arguments = self._token, terms.keep_ms, terms.fingerprint, terms.tool, terms.client, *pack_outcome(outcome)
+        return self._write("key_record", arguments, size=outcome.size, is_vital=is_vital)
 
-    def release(self) -> Reply | None:
+    def release(self) -> asyncio.Future[None] | None:
         """Free the key, if it may be ours."""
         if self._lease is None:
             return None
-        run, keys, token, bar = self._context.pipeline.run, self._keys, self._token, int(not self._is_sure)
-        self._let_go()
-        self._token = self._context.leases.token()
-        return self._context.outcomes.write(lambda: run("key_release", keys, token, bar), vital=True)
+        # An unconfirmed claim may still be on its way to Redis, so its token is revoked as well.
+        arguments = self._token, int(not self._is_confirmed)
+        self._drop_lease()
+        return self._write("key_release", arguments, is_vital=True)
 
-    def keep(self, keep_ms: int) -> None:
+    def record_late_success(self, outcome: Outcome) -> None:
+        """Replace the uncertain outcome that this call recorded, if the key still holds that."""
+        result, _, content = pack_outcome(outcome)
+        arguments = self._token, self._terms.keep_ms, result, content
+        self._write("key_late_success", arguments, size=outcome.size, is_vital=True)
+
+    def record_late_refusal(self) -> None:
+        """Free the key, if it still holds the uncertain outcome that this call recorded."""
+        self._write("key_late_refusal", (self._token,), is_vital=True)
+
+    def keep_outcome(self, keep_ms: int) -> None:
         """Keep the key's outcome for at least this long from now."""
-        self._context.outcomes.write(lambda: self._context.pipeline.run("key_keep", self._keys, keep_ms))
+        self._write("key_keep", (keep_ms,))
 
     @property
     def _claim_keep_ms(self) -> int:
+        """A claim whose worker dies must be remembered as long as its outcome would have been."""
         return self._context.leases.length_ms + self._terms.timeout_ms + self._terms.keep_ms
+
+    def _write(
+        self, name: str, arguments: tuple[Any, ...], *, size: int = 0, is_vital: bool = False
+    ) -> asyncio.Future[None]:
+        run, keys = self._context.pipeline.run, self._keys
+        return self._context.outcomes.write(
+            lambda: run(name, keys, *arguments, parse=ignore, size=size), size=size, is_vital=is_vital
+        )
 
     def _renew(self) -> None:
         if self._lease:
             arguments = self._token, self._context.leases.length_ms, self._claim_keep_ms
-            self._lease.extend_on(self._context.pipeline.run("key_renew", self._keys, *arguments))
+            self._lease.extend_on(self._context.pipeline.run("key_renew", self._keys, *arguments, parse=bool))
 
-    def _let_go(self) -> None:
+    def _drop_lease(self) -> None:
         if self._lease:
             self._lease.drop()
-        self._lease, self._is_sure = None, False
+        self._lease, self._is_confirmed = None, False
+
+
+def _parse_state(reply: list[Any]) -> KeyState:
+    """Each claim has a new token, so only a command that arrives late, and is no longer heard, finds it revoked."""
+    if reply[0] == b"claimed":
+        return Held(lease_left_ms=reply[1])
+    return Finished(unpack_outcome(reply[1:])) if reply[0] == b"outcome" else _PLAIN_STATES[reply[0]]

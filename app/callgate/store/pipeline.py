@@ -1,4 +1,12 @@
-"""The way to Redis. Operations of one turn of the loop share a trip, and a silent server is noticed in time."""
+"""The way to Redis: operations are queued, sent together, and failed in time if Redis stops answering.
+
+An operation is one function of the Lua script (`lua/`). Those that are asked for in the same turn of the event loop
+travel in one round trip, as one run of the script, so a busy worker makes far fewer round trips than calls.
+
+Each node has a queue of its own. When a round trip fails, or gets no answer in time, the node counts as down: all its
+operations fail at once, and so do new ones, until a probe succeeds. Nothing is sent again here. A caller that must get
+its write through uses a `RetryQueue`.
+"""
 
 import asyncio
 import re
@@ -6,7 +14,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import structlog
 from redis.exceptions import ResponseError
@@ -14,9 +22,11 @@ from redis.exceptions import ResponseError
 from callgate.store.servers import Invocation, Server
 from callgate.tasks import spawn, stop
 
+T = TypeVar("T")
+
 _TICK_S = 0.25
 _TIMEOUT_TICKS = 6
-"""Ticks rather than seconds, so that a worker which was itself stalled does not blame Redis."""
+"""The timeout is counted in ticks of a timer, so that a worker which was itself paused does not blame Redis."""
 _PROBE_PAUSE_S = 0.1
 _MAX_TRIPS = 8
 _TRIP_OPERATIONS = 256
@@ -26,9 +36,8 @@ _END_OF_WORDS = re.compile(r"[^A-Za-z ']|\B'")
 
 log = structlog.get_logger()
 
-Reply = asyncio.Future[Any]
-Tail = Callable[[], Sequence[bytes]]
-"""Gives an operation's last arguments as its trip leaves, so that it carries all that is known by then."""
+LateArguments = Callable[[], Sequence[bytes]]
+"""Gives an operation's last arguments as its round trip leaves, so that it carries all that is known by then."""
 
 
 class StoreError(Exception):
@@ -40,18 +49,23 @@ class StoreError(Exception):
         self.is_transient = is_transient
 
 
+def ignore(_: object) -> None:
+    """The `parse` of an operation whose reply says nothing."""
+
+
 @dataclass(slots=True)
 class _Operation:
     name: str
     keys: Sequence[str]
     arguments: Sequence[Any]
-    size: int
-    reply: Reply
-    tail: Tail | None = None
+    parse: Callable[[Any], Any]
+    reply: asyncio.Future[Any]
+    size: int = 0
+    late_arguments: LateArguments | None = None
 
     def complete(self) -> Self:
-        if self.tail:
-            last, self.tail = self.tail(), None
+        if self.late_arguments:
+            last, self.late_arguments = self.late_arguments(), None
             self.arguments, self.size = (*self.arguments, *last), self.size + sum(map(len, last))
         return self
 
@@ -63,43 +77,57 @@ class _RoundTrip:
 
 
 class RedisPipeline:
+    """Carries all of a worker's operations to Redis."""
+
     def __init__(self, server: Server, prefix: str) -> None:
         self.server = server
         self.prefix = prefix
         self.channel = f"{prefix}:signals"
-        self.on_error: Callable[[], None] = lambda: None
-        self.on_change: Callable[[], None] = lambda: None
-        """Called when a node is lost or back."""
+        self.errors = 0
+        """How many operations have failed."""
         self.recoveries = 0
         """How often a node has come back."""
-        self._lanes: dict[str, _NodeQueue] = {}
+        self.on_change: Callable[[], None] = lambda: None
+        """Called when a node is lost or back."""
+        self._nodes: dict[str, _NodeQueue] = {}
 
     @property
     def problem(self) -> str | None:
-        return next((lane.problem for lane in self._lanes.values() if lane.problem), None)
+        return next((node.problem for node in self._nodes.values() if node.problem), None)
 
-    def run(self, name: str, keys: Sequence[str], *arguments: Any, size: int = 0, tail: Tail | None = None) -> Reply:
-        """Queue one `op` of the script. The reply may be ignored. While its node is down, it fails at once."""
-        node = self.server.node_of(keys[0])
-        lane = self._lanes.get(node) or self._lanes.setdefault(node, _NodeQueue(self))
-        operation = _Operation(name, keys, arguments, size, asyncio.get_running_loop().create_future(), tail)
-        lane.add(operation)
-        return operation.reply
+    def run(
+        self,
+        name: str,
+        keys: Sequence[str],
+        *arguments: Any,
+        parse: Callable[[Any], T],
+        size: int = 0,
+        late_arguments: LateArguments | None = None,
+    ) -> asyncio.Future[T]:
+        """Queue one operation. `parse` turns Redis's reply into the future's value; nobody need wait for that.
 
-    async def keep_watch(self) -> None:
+        `size` is that of any large argument. The future fails with `StoreError`, at once if the node is down.
+        """
+        address = self.server.node_of(keys[0])
+        node = self._nodes.get(address) or self._nodes.setdefault(address, _NodeQueue(self))
+        reply: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        node.add(_Operation(name, keys, arguments, parse, reply, size, late_arguments))
+        return reply
+
+    async def watch_for_silence(self) -> None:
         while self.server.can_hang:
             await asyncio.sleep(_TICK_S)
-            for lane in list(self._lanes.values()):
-                lane.tick()
+            for node in list(self._nodes.values()):
+                node.tick()
 
     async def flush(self) -> None:
         """Wait until what was queued has been answered or has failed."""
-        if replies := [operation.reply for lane in self._lanes.values() for operation in lane.unanswered()]:
+        if replies := [operation.reply for node in self._nodes.values() for operation in node.unanswered()]:
             await asyncio.wait(replies)
 
     async def close(self) -> None:
-        for lane in list(self._lanes.values()):
-            await lane.close()
+        for node in list(self._nodes.values()):
+            await node.close()
 
 
 class _NodeQueue:
@@ -110,7 +138,7 @@ class _NodeQueue:
         self._pipeline = pipeline
         self._queue: deque[_Operation] = deque()
         self._trips: dict[asyncio.Task[None], _RoundTrip] = {}
-        self._is_boarding = False
+        self._is_flush_scheduled = False
         self._recovery: asyncio.Task[None] | None = None
         self._next_probe_at = 0.0
 
@@ -119,7 +147,7 @@ class _NodeQueue:
             self._fail(operation, StoreError(self.problem, sent=False))
             return
         self._queue.append(operation)
-        self._board_soon()
+        self._schedule_flush()
 
     def unanswered(self) -> list[_Operation]:
         return [*self._queue, *(operation for trip in self._trips.values() for operation in trip.operations)]
@@ -128,37 +156,38 @@ class _NodeQueue:
         for trip in list(self._trips.values()):
             trip.ticks += 1
             if trip.ticks >= _TIMEOUT_TICKS and trip.operations:
-                self._go_down("no answer in time", trip.operations[0].keys[0])
+                self._mark_down("no answer in time", trip.operations[0].keys[0])
 
     async def close(self) -> None:
-        self._abandon("closed")
+        self._fail_all("closed")
         if self._recovery:
             await stop(self._recovery)
 
-    def _board_soon(self) -> None:
-        # Two turns of the loop, so that work which this turn has only scheduled can still get on.
-        if not self._is_boarding and len(self._trips) < _MAX_TRIPS:
-            self._is_boarding = True
-            asyncio.get_running_loop().call_soon(self._board)
+    def _schedule_flush(self) -> None:
+        # The round trip leaves two turns of the loop from now, so that tasks which this turn has only scheduled can
+        # still add their operations to it.
+        if not self._is_flush_scheduled and len(self._trips) < _MAX_TRIPS:
+            self._is_flush_scheduled = True
+            asyncio.get_running_loop().call_soon(self._start_trip)
 
-    def _board(self) -> None:
+    def _start_trip(self) -> None:
         trip = _RoundTrip([])
-        self._trips[spawn(self._travel(trip))] = trip
+        self._trips[spawn(self._run_trip(trip))] = trip
 
-    async def _travel(self, trip: _RoundTrip) -> None:
-        self._is_boarding, size = False, 0
-        while self._queue and len(trip.operations) < _TRIP_OPERATIONS and size < _TRIP_BYTES:
-            trip.operations.append(self._queue.popleft().complete())
-            size += trip.operations[-1].size
-        if self._queue:
-            self._board_soon()
+    async def _run_trip(self, trip: _RoundTrip) -> None:
+        self._is_flush_scheduled, size = False, 0
         try:
+            while self._queue and len(trip.operations) < _TRIP_OPERATIONS and size < _TRIP_BYTES:
+                trip.operations.append(operation := self._queue.popleft())
+                size += operation.complete().size
+            if self._queue:
+                self._schedule_flush()
             await self._exchange(trip.operations)
         except Exception as error:  # whatever went wrong, callers must hear of it
-            self._go_down(_describe(error), trip.operations[0].keys[0])
+            self._mark_down(_describe(error), trip.operations[0].keys[0])
         self._trips = {task: other for task, other in self._trips.items() if other is not trip}
         if self._queue:
-            self._board_soon()
+            self._schedule_flush()
 
     async def _exchange(self, operations: list[_Operation]) -> None:
         server = self._pipeline.server
@@ -170,15 +199,15 @@ class _NodeQueue:
         for group, (replies, errors) in zip(groups.values(), answers, strict=True):
             for place, text in errors:
                 cause = text.decode()
-                if passing := any(code in cause for code in _CANNOT_WRITE):
+                if is_transient := any(code in cause for code in _CANNOT_WRITE):
                     refusal = cause
                 else:
                     log.error("store.refused", operation=group[place].name, cause=cause)
-                self._fail(group[place], StoreError(cause, sent=True, is_transient=passing))
+                self._fail(group[place], StoreError(cause, sent=True, is_transient=is_transient))
             for operation, reply in zip(group, replies, strict=False):
                 if not operation.reply.done():
-                    operation.reply.set_result(reply)
-            self._queue.extendleft(reversed(group[len(replies) :]))
+                    self._resolve(operation, reply)
+            self._queue.extendleft(reversed(group[len(replies) :]))  # the script stops once its reply is large
         if refusal:
             raise StoreError(refusal, sent=True)
 
@@ -191,14 +220,21 @@ class _NodeQueue:
             arguments += operation.arguments
         return keys, arguments
 
+    def _resolve(self, operation: _Operation, reply: Any) -> None:
+        try:
+            operation.reply.set_result(operation.parse(reply))
+        except Exception as error:  # one damaged record must not fail the other operations of its round trip
+            log.error("store.refused", operation=operation.name, cause=f"unreadable reply ({type(error).__name__})")
+            self._fail(operation, StoreError("a record is unreadable", sent=True, is_transient=False))
+
     def _fail(self, operation: _Operation, error: StoreError) -> None:
         if not operation.reply.done():
-            self._pipeline.on_error()
+            self._pipeline.errors += 1
             operation.reply.set_exception(error)
             operation.reply.exception()  # marks it as seen, since nobody need wait for it
 
-    def _abandon(self, cause: str) -> None:
-        self.problem, self._is_boarding = cause, False
+    def _fail_all(self, cause: str) -> None:
+        self.problem, self._is_flush_scheduled = cause, False
         trips, self._trips = self._trips, {}
         for task, trip in trips.items():
             task.cancel()
@@ -207,13 +243,14 @@ class _NodeQueue:
         while self._queue:
             self._fail(self._queue.popleft(), StoreError(cause, sent=False))
 
-    def _go_down(self, cause: str, key: str) -> None:
+    def _mark_down(self, cause: str, key: str) -> None:
         if self.problem:
             return
         log.error("store.down", cause=cause)
-        self._abandon(cause)
-        self._recovery = spawn(self._recover(f"{self._pipeline.prefix}:probe:{{{self._pipeline.server.slot_of(key)}}}"))
-        self._pipeline.on_change()
+        self._fail_all(cause)
+        pipeline = self._pipeline
+        self._recovery = spawn(self._recover(f"{pipeline.prefix}:probe:{{{pipeline.server.slot_of(key)}}}"))
+        pipeline.on_change()
 
     async def _recover(self, key: str) -> None:
         while self.problem:
@@ -222,7 +259,7 @@ class _NodeQueue:
                 async with asyncio.timeout(5):
                     await self._pipeline.server.reconnect()
                 async with asyncio.timeout(_TICK_S * _TIMEOUT_TICKS):
-                    await self._exchange([_Operation("probe", [key], (), 0, asyncio.Future())])
+                    await self._exchange([_Operation("probe", [key], (), ignore, asyncio.Future())])
             except Exception as error:
                 self.problem = _describe(error)
             else:

@@ -7,6 +7,7 @@ from callgate.model import Error, Event, Kind, Outcome
 from callgate.store.context import StoreContext
 
 SHARDS = [f"{shard:02x}" for shard in range(256)]
+"""Keys are grouped by the first byte of their digest. Each group has one slot in a cluster, and lists of its own."""
 
 
 def claim_keys(context: StoreContext, digest: str) -> tuple[str, str]:
@@ -16,6 +17,10 @@ def claim_keys(context: StoreContext, digest: str) -> tuple[str, str]:
 
 def uncertain_key(context: StoreContext, shard: str) -> str:
     return context.key("uncertain", shard, ":v1")
+
+
+def sweep_cursor_key(context: StoreContext, shard: str) -> str:
+    return context.key("swept", shard, ":v1")
 
 
 def digest_of(claim_key: str) -> str:

@@ -1,10 +1,14 @@
-"""What could not be written while Redis was away, kept until it is back."""
+"""Writes that must reach Redis even if it is down now: they are kept in memory, and sent again when it is back."""
 
+import asyncio
 from collections.abc import Callable
+from typing import TypeVar
 
 import structlog
 
-from callgate.store.pipeline import RedisPipeline, Reply, StoreError
+from callgate.store.pipeline import RedisPipeline, StoreError
+
+T = TypeVar("T")
 
 _MAX_BYTES = 256 * 1024 * 1024
 
@@ -12,6 +16,8 @@ log = structlog.get_logger()
 
 
 class RetryQueue:
+    """Holds up to `capacity` failed writes, in the order of their failure."""
+
     def __init__(self, pipeline: RedisPipeline, name: str, capacity: int) -> None:
         self._pipeline = pipeline
         self._name = name
@@ -23,33 +29,36 @@ class RetryQueue:
     def __len__(self) -> int:
         return len(self._retries)
 
-    def write(self, write: Callable[[], Reply], *, size: int = 0, vital: bool = False) -> Reply:
-        """Write now, and again after each outage that gets in the way. The reply is the first try's."""
+    def write(
+        self, send: Callable[[], asyncio.Future[T]], *, size: int = 0, is_vital: bool = False
+    ) -> asyncio.Future[T]:
+        """Call `send` now, and again after each outage that gets in the way. The reply is that of the first try."""
 
-        def answered(reply: Reply) -> None:
+        def answered(reply: asyncio.Future[T]) -> None:
             error = None if reply.cancelled() else reply.exception()
             if isinstance(error, StoreError) and error.is_transient:
-                self.keep(lambda: self.write(write, size=size, vital=vital), recoveries, size=size, vital=vital)
+                self.add(lambda: self.write(send, size=size, is_vital=is_vital), recoveries, size, is_vital=is_vital)
 
-        recoveries, reply = self._pipeline.recoveries, write()
+        recoveries, reply = self._pipeline.recoveries, send()
         reply.add_done_callback(answered)
         return reply
 
-    def keep(self, retry: Callable[[], object], recoveries: int, *, size: int, vital: bool = False) -> None:
+    def add(self, retry: Callable[[], object], recoveries: int, size: int, *, is_vital: bool = False) -> None:
         """`recoveries` is the pipeline's count from before the failed try. If it has risen, Redis is back already.
 
-        What is `vital` was begun before the outage, so there is only so much of it, and it always has room.
+        A vital write ends something that was begun while Redis was up, such as a claim. There can only be so many of
+        those, so they are kept even when the queue is full.
         """
         if recoveries != self._pipeline.recoveries:
             retry()
-        elif vital or (len(self._retries) < self._capacity and self._bytes + size <= _MAX_BYTES):
+        elif is_vital or (len(self._retries) < self._capacity and self._bytes + size <= _MAX_BYTES):
             self._retries.append(retry)
             self._bytes += size
         elif not self._has_warned:
             self._has_warned = True
             log.error("store.backlog_full", holds=self._name)
 
-    def retry(self) -> None:
+    def retry_all(self) -> None:
         retries, self._retries, self._bytes, self._has_warned = self._retries, [], 0, False
         for retry in retries:
             retry()

@@ -67,7 +67,7 @@ class Server:
     async def eviction_policies(self) -> set[str]:
         return {(await self._client.info("memory")).get("maxmemory_policy", "noeviction")}
 
-    async def look_after(self) -> None:
+    async def maintain(self) -> None:
         """The background work that this kind of server needs, until it is cancelled."""
 
     async def close(self) -> None:
@@ -90,7 +90,7 @@ class Embedded(Server):
     async def eviction_policies(self) -> set[str]:
         return {"noeviction"}
 
-    async def look_after(self) -> None:
+    async def maintain(self) -> None:
         """It drops expired keys only when it is asked about them."""
         while True:
             await asyncio.sleep(_SWEEP_S)
@@ -100,7 +100,7 @@ class Embedded(Server):
 class Primary(Server):
     """The one that Sentinel names."""
 
-    async def look_after(self) -> None:
+    async def maintain(self) -> None:
         """A primary that is replaced while it lives goes on taking writes for ten seconds, and then loses them."""
         while True:
             await asyncio.sleep(_ASK_SENTINEL_S)

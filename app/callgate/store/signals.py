@@ -13,6 +13,8 @@ Listener = Callable[[], None]
 
 
 class Signals:
+    """Calls this worker's listeners when any worker publishes their topic, which is usually a Redis key's name."""
+
     def __init__(self, pipeline: RedisPipeline) -> None:
         self._pipeline = pipeline
         self._listeners: dict[str, dict[Listener, None]] = {}
@@ -46,7 +48,7 @@ class Signals:
         for topic in list(self._listeners):
             self.notify(topic)
 
-    async def receive(self) -> None:
+    async def receive_forever(self) -> None:
         while True:
             with contextlib.suppress(Exception):  # the pipeline reports an outage; here it only means trying again
                 await self._receive_until_lost()

@@ -13,9 +13,8 @@ from pydantic_core import to_json
 from structlog.typing import EventDict, Processor
 
 from callgate.config import Config
-from callgate.dispatch import Batch, Observer
-from callgate.dispatch.run import Run
-from callgate.model import Error, Result
+from callgate.dispatch import Answer, BatchInfo, CallInfo, LostWrite, Observer
+from callgate.model import Error
 
 
 class Logs(Observer):
@@ -25,40 +24,47 @@ class Logs(Observer):
         self._log = structlog.get_logger().bind()
         self._is_verbose = config.log_level == "debug"
 
-    def attempt_started(self, run: Run) -> None:
+    def attempt_started(self, call: CallInfo, number: int, at_ms: float, ready_ms: float, after: str | None) -> None:
         if self._is_verbose:
-            self._log.debug("dispatch.attempt", **_about_call(run), attempt=len(run.attempts_ms))
+            self._log.debug("dispatch.attempt", **_about_call(call), attempt=number)
 
-    def retry_planned(self, run: Run, error: Error, pause_ms: int) -> None:
-        attempt = len(run.attempts_ms)
-        self._log.info("dispatch.retry", **_about_call(run), **_about_error(error), attempt=attempt, pause_ms=pause_ms)
+    def retry_planned(self, call: CallInfo, attempts: int, error: Error, pause_ms: int) -> None:
+        self._log.info(
+            "dispatch.retry", **_about_call(call), **_about_error(error), attempt=attempts, pause_ms=pause_ms
+        )
 
-    def breaker_changed(self, run: Run, is_open: bool) -> None:
-        self._log.warning("dispatch.breaker", **_about_call(run), state="open" if is_open else "closed")
+    def breaker_changed(self, call: CallInfo, is_open: bool) -> None:
+        self._log.warning("dispatch.breaker", **_about_call(call), state="open" if is_open else "closed")
 
-    def call_answered(self, run: Run, result: Result) -> None:
-        if error := result.outcome.error:
-            facts = {"attempts": len(result.attempts_ms), "replayed": result.replayed, "cause": result.outcome.cause}
-            self._log.warning("dispatch.failed", **_about_call(run), **_about_error(error), **facts)
+    def call_answered(self, call: CallInfo, answer: Answer) -> None:
+        if answer.error:
+            facts = {"attempts": answer.attempts, "replayed": answer.is_replay, "cause": answer.cause}
+            self._log.warning("dispatch.failed", **_about_call(call), **_about_error(answer.error), **facts)
 
-    def batch_ended(self, batch: Batch) -> None:
-        counts = {"calls": len(batch.results), "failed": batch.failed}
-        self._log.info("dispatch.batch", **_about_batch(batch), **counts, duration_ms=batch.elapsed_ms())
+    def late_answer(self, call: CallInfo, error: Error | None) -> None:
+        facts = _about_error(error) if error else {}
+        self._log.warning("dispatch.late_answer", **_about_call(call), status="error" if error else "ok", **facts)
 
-    def batch_sealed(self, batch_id: str, client: str, lost: Sequence[Result]) -> None:
-        digests = [result.key_digest for result in lost if result.key_digest]
-        self._log.warning("dispatch.sealed", batch_id=batch_id, client=client, lost=len(lost), key_digests=digests)
+    def batch_ended(self, batch: BatchInfo, calls: int, failed: int, duration_ms: float) -> None:
+        self._log.info("dispatch.batch", **_about_batch(batch), calls=calls, failed=failed, duration_ms=duration_ms)
+
+    def batch_finalized(self, batch: BatchInfo, lost: Sequence[CallInfo], answer: Answer) -> None:
+        digests = [call.key_digest for call in lost if call.key_digest]
+        self._log.warning(
+            "dispatch.sealed", batch_id=batch.id, client=batch.client, lost=len(lost), key_digests=digests
+        )
+
+    def write_lost(self, write: LostWrite) -> None:
+        self._log.warning("dispatch.write_lost", **write._asdict())
 
 
-def _about_batch(batch: Batch) -> dict[str, Any]:
-    trace_id = batch.trace["traceparent"][3:35] if batch.trace else None
-    return {"batch_id": batch.id, "client": batch.caller.client.name, "trace_id": trace_id}
+def _about_batch(batch: BatchInfo) -> dict[str, Any]:
+    trace_id = dict(batch.trace)["traceparent"][3:35] if batch.trace else None
+    return {"batch_id": batch.id, "client": batch.client, "trace_id": trace_id}
 
 
-def _about_call(run: Run) -> dict[str, Any]:
-    plan = run.plan
-    call = {"tool": plan.tool and plan.tool.name, "index": plan.call.index, "key_digest": plan.key_digest}
-    return _about_batch(run.batch) | call
+def _about_call(call: CallInfo) -> dict[str, Any]:
+    return _about_batch(call.batch) | {"tool": call.tool, "index": call.position, "key_digest": call.key_digest}
 
 
 def _about_error(error: Error) -> dict[str, Any]:

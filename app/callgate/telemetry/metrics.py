@@ -4,16 +4,18 @@ import asyncio
 import os
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from typing import Literal
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics, generate_latest
 from prometheus_client.metrics_core import GaugeMetricFamily
 from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 
-from callgate.dispatch import Batch, Observer
-from callgate.dispatch.run import Run
-from callgate.model import Kind, Result
-from callgate.registry import Registry, Tool
+from callgate import tasks
+from callgate.dispatch import Answer, BatchInfo, CallInfo, LostWrite, Observer
+from callgate.dispatch.load import Load
+from callgate.model import Error
+from callgate.registry import Registry
 from callgate.store import Store
 
 SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
@@ -21,14 +23,18 @@ SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
 
 _NO_TOOL = "(unknown)"
 _SECONDS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
-_BACKEND_CHECK_S = 1
+_UPDATE_S = 0.25
 
 
 class Metrics(Observer, Collector):
-    def __init__(self, registry: Registry, store: Store) -> None:
+    """Counts what the dispatcher tells it, and reads the rest from the worker's parts."""
+
+    def __init__(self, registry: Registry, store: Store, load: Load) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
-        self._registry, self._store = registry, store
-        self._meters: dict[str, _ToolMeters] = {}
+        self._registry, self._store, self._load = registry, store, load
+        self._meters: dict[str | None, _ToolMeters] = {}
+        self._client_series: dict[tuple[str, str], Counter] = {}
+        self._store_errors_seen, self._crashes_seen = 0, tasks.crashes.total()
         own = self._exposed = CollectorRegistry()
 
         def counter(name: str, text: str, *labels: str) -> Counter:
@@ -37,62 +43,77 @@ class Metrics(Observer, Collector):
         def histogram(name: str, text: str) -> Histogram:
             return Histogram(name, text, ["tool"], "callgate", registry=own, buckets=_SECONDS)
 
+        def gauge(name: str, text: str, over_workers: Literal["livesum", "livemin"], *labels: str) -> Gauge:
+            return Gauge(name, text, labels, "callgate", registry=own, multiprocess_mode=over_workers)
+
         self.calls = counter("calls", "Answered calls, by `ok` or the error's kind.", "tool", "outcome")
         self.attempts = counter("attempts", "Attempts sent to backends.", "tool")
         self.replays = counter("replays", "Calls answered with the outcome of another under the same key.", "tool")
-        self.uncertain = counter("uncertain_writes", "Writes that failed and may have run.", "tool")
+        self.uncertain = counter("uncertain_writes", "Writes that failed or were lost, and may have run.", "tool")
         self.duration = histogram("call_duration_seconds", "From a call's first attempt to its answer.")
         self.wait = histogram("wait_seconds", "From a call's turn in its batch to its first attempt.")
+        self._client_calls = counter("client_calls", "Answered calls of each client.", "client", "outcome")
+        self._late = counter("late_answers", "Answers to writes that had timed out.", "tool", "outcome")
         self._batches = counter("batches", "Batches, turns and MCP calls taken.")
-        self._open = Gauge("callgate_open_calls", "Calls not yet answered.", registry=own, multiprocess_mode="livesum")
-        self._up = Gauge(
-            "callgate_backend_up",
-            "0 if a worker cannot reach it.",
-            ["backend"],
-            registry=own,
-            multiprocess_mode="livemin",
-        )
-        store.pipeline.on_error = counter("store_errors", "Operations on Redis that failed.").inc
+        self._store_errors = counter("store_errors", "Operations on Redis that failed.")
+        self._crashes = counter("crashes", "Unexpected exceptions in the gateway's own code.")
+        self._open = gauge("open_calls", "Calls not yet answered, and attempts that outlived theirs.", "livesum")
+        self._up = gauge("backend_up", "0 if a worker cannot reach it.", "livemin", "backend")
         if os.environ.get(SHARED_FOLDER):
             self._exposed = CollectorRegistry()
             MultiProcessCollector(self._exposed)  # type: ignore[no-untyped-call]
         self._exposed.register(self)
 
-    def batch_opened(self, batch: Batch) -> None:
+    def batch_opened(self, batch: BatchInfo) -> None:
         self._batches.inc()
 
-    def calls_added(self, batch: Batch, runs: Sequence[Run]) -> None:
-        self._open.inc(len(runs))
+    def calls_added(self, calls: Sequence[CallInfo]) -> None:
+        self._open.set(self._load.open_calls)
 
-    def attempt_started(self, run: Run) -> None:
-        meters = self._meters_of(run.plan.tool)
+    def attempt_started(self, call: CallInfo, number: int, at_ms: float, ready_ms: float, after: str | None) -> None:
+        meters = self._meters_of(call.tool)
         meters.attempts.inc()
-        if len(run.attempts_ms) == 1:
-            meters.wait.observe((run.attempts_ms[0][0] - (run.ready_ms or 0)) / 1000)
+        if number == 1:
+            meters.wait.observe((at_ms - ready_ms) / 1000)
 
-    def call_answered(self, run: Run, result: Result) -> None:
-        self._open.dec()
-        self._count(run.plan.tool, result)
+    def call_answered(self, call: CallInfo, answer: Answer) -> None:
+        meters, error = self._meters_of(call.tool), answer.error
+        (self.calls.labels(meters.name, error.kind.value) if error else meters.ok).inc()
+        self._series_of(call.batch.client, _outcome(error)).inc()
+        meters.duration.observe(answer.duration_ms / 1000)
+        if answer.is_replay:
+            meters.replays.inc()
+        elif error and error.may_have_run and call.is_write and answer.attempts:
+            meters.uncertain.inc()
 
-    def batch_sealed(self, batch_id: str, client: str, lost: Sequence[Result]) -> None:
-        for result in lost:
-            self._count(self._registry.tools.get(result.call.name), result)
+    def late_answer(self, call: CallInfo, error: Error | None) -> None:
+        self._late.labels(call.tool, _outcome(error)).inc()
 
-    async def watch_backends(self) -> None:
-        """Each worker keeps its own view current, since another may be the one that is scraped."""
+    def batch_ended(self, batch: BatchInfo, calls: int, failed: int, duration_ms: float) -> None:
+        self._open.set(self._load.open_calls)
+
+    def batch_finalized(self, batch: BatchInfo, lost: Sequence[CallInfo], answer: Answer) -> None:
+        for call in lost:
+            self.call_answered(call, answer)
+
+    def write_lost(self, write: LostWrite) -> None:
+        self._meters_of(write.tool).uncertain.inc()
+
+    async def update_forever(self) -> None:
+        """Each worker keeps its own figures current, since another may be the one that is scraped."""
         while True:
-            self._note_backends()
-            await asyncio.sleep(_BACKEND_CHECK_S)
+            self._update()
+            await asyncio.sleep(_UPDATE_S)
 
     async def scrape(self) -> bytes:
-        self._note_backends()
         breakers = [self._store.breaker(tool.name, tool.policy.breaker) for tool in self._registry.tools.values()]
         for breaker in breakers:
             breaker.refresh()
         for breaker in breakers:
-            await breaker.catch_up()
-        for tool in self._registry.tools.values():
-            self._meters_of(tool)  # a series must be seen at 0 for its first rise to show
+            await breaker.wait_until_fresh()
+        for name in self._registry.tools:
+            self._meters_of(name)  # a series must be seen at 0 for its first rise to show
+        self._update()
         return generate_latest(self._exposed)
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
@@ -102,22 +123,24 @@ class Metrics(Observer, Collector):
             states.add_metric([tool.name], self._store.breaker(tool.name, tool.policy.breaker).is_open)
         yield states
 
-    def _count(self, tool: Tool | None, result: Result) -> None:
-        meters, error = self._meters_of(tool), result.outcome.error
-        (self.calls.labels(meters.name, error.kind.value) if error else meters.ok).inc()
-        meters.duration.observe(result.duration_ms / 1000)
-        if result.replayed:
-            meters.replays.inc()
-        elif error and error.may_have_run and tool and tool.is_write:
-            meters.uncertain.inc(bool(result.attempts_ms) or error.kind is Kind.OUTCOME_UNKNOWN)
-
-    def _meters_of(self, tool: Tool | None) -> "_ToolMeters":
-        name = tool.name if tool else _NO_TOOL
-        return self._meters.get(name) or self._meters.setdefault(name, _ToolMeters(self, name))
-
-    def _note_backends(self) -> None:
+    def _update(self) -> None:
+        self._open.set(self._load.open_calls)
         for name, backend in self._registry.backends.items():
             self._up.labels(name).set(not backend.problem)
+        self._store_errors.inc(self._store.errors - self._store_errors_seen)
+        self._crashes.inc(tasks.crashes.total() - self._crashes_seen)
+        self._store_errors_seen, self._crashes_seen = self._store.errors, tasks.crashes.total()
+
+    def _meters_of(self, tool: str | None) -> "_ToolMeters":
+        return self._meters.get(tool) or self._meters.setdefault(tool, _ToolMeters(self, tool or _NO_TOOL))
+
+    def _series_of(self, client: str, outcome: str) -> Counter:
+        series = self._client_series.get((client, outcome))
+        return series or self._client_series.setdefault((client, outcome), self._client_calls.labels(client, outcome))
+
+
+def _outcome(error: Error | None) -> str:
+    return error.kind.value if error else "ok"
 
 
 class _ToolMeters:

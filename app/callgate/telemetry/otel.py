@@ -5,13 +5,13 @@ import os
 from collections.abc import AsyncIterator
 
 from callgate.config import ConfigError
-from callgate.dispatch import Dispatcher
+from callgate.dispatch import Observers
 
 _PROTOCOL = "http/protobuf"
 
 
 @contextlib.asynccontextmanager
-async def tracing(dispatcher: Dispatcher) -> AsyncIterator[None]:
+async def tracing(observers: Observers) -> AsyncIterator[None]:
     """Trace the batches that open meanwhile, and send what is left at the end. Raises `ConfigError`."""
     if not _is_asked_for():
         yield
@@ -22,7 +22,7 @@ async def tracing(dispatcher: Dispatcher) -> AsyncIterator[None]:
         traces = Traces()
     except ValueError as error:
         raise ConfigError([f"OTEL_*: {str(error).rstrip('.')}. Correct the variable, or unset it"]) from None
-    dispatcher.observers = [traces, *dispatcher.observers]
+    observers.add(traces, spans=traces)
     try:
         yield
     finally:

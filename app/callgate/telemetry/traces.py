@@ -13,12 +13,11 @@ from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExport
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
-from opentelemetry.trace import INVALID_SPAN, Span, SpanKind, StatusCode, set_span_in_context
+from opentelemetry.trace import Span, SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from callgate.dispatch import Batch, Observer
-from callgate.dispatch.run import Run
-from callgate.model import Error, Result
+from callgate.dispatch import Answer, BatchInfo, CallInfo, Observer
+from callgate.model import Error
 
 _FLUSH_S = 5
 _MAX_ID_CHARS = 256
@@ -34,7 +33,8 @@ class Traces(Observer):
         self._provider = TracerProvider(resource=ours.merge(OTELResourceDetector().detect()), shutdown_on_exit=False)
         self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
         self._tracer = self._provider.get_tracer("callgate", version("callgate"))
-        self._spans: dict[Batch | Run, Span] = {}
+        self._spans: dict[tuple[str, int | None], Span] = {}
+        """The open ones, by batch id and call index."""
 
     async def close(self) -> None:
         """The SDK would wait half a minute for a collector that is down, and nothing can stop its thread."""
@@ -42,50 +42,54 @@ class Traces(Observer):
         flush.start()
         await asyncio.to_thread(flush.join, _FLUSH_S)
 
-    def batch_opened(self, batch: Batch) -> None:
-        span = self._spans[batch] = self._tracer.start_span(
-            "callgate.batch",
-            _W3C.extract(batch.caller.trace, Context()),
-            SpanKind.SERVER,
-            _known({"callgate.batch.id": batch.id, "callgate.client": batch.caller.client.name or None}),
-            start_time=time.time_ns() - round(batch.elapsed_ms() * 1e6),
-        )
-        batch.trace = _headers(span)
+    def span_headers(self, batch_id: str, index: int | None) -> Mapping[str, str]:
+        headers: dict[str, str] = {}
+        _W3C.inject(headers, set_span_in_context(self._spans[batch_id, index], Context()))
+        return headers
 
-    def calls_added(self, batch: Batch, runs: Sequence[Run]) -> None:
-        parent = set_span_in_context(self._spans[batch], Context())
-        for run in runs:
-            plan, tool = run.plan, run.plan.tool
+    def batch_opened(self, batch: BatchInfo) -> None:
+        self._spans[batch.id, None] = self._tracer.start_span(
+            "callgate.batch",
+            _W3C.extract(dict(batch.trace), Context()),
+            SpanKind.SERVER,
+            _known({"callgate.batch.id": batch.id, "callgate.client": batch.client or None}),
+            start_time=time.time_ns() - round((time.monotonic() - batch.arrived) * 1e9),
+        )
+
+    def calls_added(self, calls: Sequence[CallInfo]) -> None:
+        for call in calls:
             about = {
                 "gen_ai.operation.name": "execute_tool",
-                "gen_ai.tool.name": tool and tool.name,  # an unknown name is the caller's own text
+                "gen_ai.tool.name": call.tool,
                 "gen_ai.tool.type": "function",
-                "gen_ai.tool.call.id": plan.call.id[:_MAX_ID_CHARS],
-                "callgate.call.index": plan.call.index,
-                "callgate.backend": tool and tool.backend,
-                "callgate.key_digest": plan.key_digest,
+                "gen_ai.tool.call.id": call.id[:_MAX_ID_CHARS],
+                "callgate.call.index": call.position,
+                "callgate.backend": call.backend,
+                "callgate.key_digest": call.key_digest,
             }
-            name = f"execute_tool {tool.name}" if tool else "execute_tool"
-            span = self._spans[run] = self._tracer.start_span(name, parent, SpanKind.INTERNAL, _known(about))
-            run.trace = _headers(span)
+            name = f"execute_tool {call.tool}" if call.tool else "execute_tool"
+            parent = set_span_in_context(self._spans[call.batch.id, None], Context())
+            span = self._tracer.start_span(name, parent, SpanKind.INTERNAL, _known(about))
+            self._spans[call.batch.id, call.position] = span
 
-    def attempt_started(self, run: Run) -> None:
-        self._spans.get(run, INVALID_SPAN).add_event("attempt", {"callgate.attempt": len(run.attempts_ms)})
+    def attempt_started(self, call: CallInfo, number: int, at_ms: float, ready_ms: float, after: str | None) -> None:
+        self._spans[call.batch.id, call.position].add_event("attempt", {"callgate.attempt": number})
 
-    def retry_planned(self, run: Run, error: Error, pause_ms: int) -> None:
-        self._spans.get(run, INVALID_SPAN).add_event("retry", _about_error(error) | {"callgate.pause_ms": pause_ms})
+    def retry_planned(self, call: CallInfo, attempts: int, error: Error, pause_ms: int) -> None:
+        about = _about_error(error) | {"callgate.pause_ms": pause_ms}
+        self._spans[call.batch.id, call.position].add_event("retry", about)
 
-    def call_answered(self, run: Run, result: Result) -> None:
-        span = self._spans.pop(run)
-        span.set_attributes({"callgate.attempts": len(result.attempts_ms), "callgate.replayed": result.replayed})
-        if error := result.outcome.error:
-            span.set_attributes(_about_error(error))
+    def call_answered(self, call: CallInfo, answer: Answer) -> None:
+        span = self._spans.pop((call.batch.id, call.position))
+        span.set_attributes({"callgate.attempts": answer.attempts, "callgate.replayed": answer.is_replay})
+        if answer.error:
+            span.set_attributes(_about_error(answer.error))
             span.set_status(StatusCode.ERROR)
         span.end()
 
-    def batch_ended(self, batch: Batch) -> None:
-        span = self._spans.pop(batch)
-        span.set_attributes({"callgate.batch.calls": len(batch.results), "callgate.batch.failed": batch.failed})
+    def batch_ended(self, batch: BatchInfo, calls: int, failed: int, duration_ms: float) -> None:
+        span = self._spans.pop((batch.id, None))
+        span.set_attributes({"callgate.batch.calls": calls, "callgate.batch.failed": failed})
         span.end()
 
 
@@ -93,12 +97,6 @@ def _without_header(record: logging.LogRecord) -> bool:
     """The SDK quotes a malformed OTEL_EXPORTER_OTLP_HEADERS, which is where a collector's key goes."""
     record.args = tuple("[redacted]" for _ in record.args or ())
     return True
-
-
-def _headers(span: Span) -> Mapping[str, str]:
-    headers: dict[str, str] = {}
-    _W3C.inject(headers, set_span_in_context(span, Context()))
-    return headers
 
 
 def _about_error(error: Error) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Any
 from mcp import types
 from mcp.client._transport import Transport
 
-from callgate.backends.base import Attempt, Backend, Catalog, Operation, Send, Withdrawn, at_arms_length
+from callgate.backends.base import Attempt, Backend, Catalog, Operation, Send, Withdrawn
 from callgate.backends.http.encoding import header_value
 from callgate.backends.http.tls import ssl_context
 from callgate.backends.imports import Importer, Offer
@@ -92,7 +92,7 @@ class McpBackend(Backend):
 
     def _prepare(self, tool: str, arguments: dict[str, Any], context: Mapping[str, str]) -> Send:
         headers = {name: header.fill(context, write=header_value) for name, header in self._call_headers.items()}
-        return partial(at_arms_length, partial(self._send, tool, arguments, headers))
+        return partial(self._send, tool, arguments, headers)
 
     async def _send(self, tool: str, arguments: dict[str, Any], headers: dict[str, str], attempt: Attempt) -> Outcome:
         max_wait_s = min(_RECONNECT_S, attempt.policy.timeout_ms / 2000)

@@ -23,7 +23,6 @@ from callgate.backends.base import (
     Operation,
     Send,
     Withdrawn,
-    at_arms_length,
     failure,
     too_large,
 )
@@ -96,8 +95,7 @@ class PythonBackend(Backend):
         def prepare(arguments: dict[str, Any], context: Mapping[str, str]) -> Send:
             convert = functools.partial(_convert, name, signature, arguments)
             convert()
-            send = functools.partial(self._send, function, convert, signature.context_names, context)
-            return functools.partial(at_arms_length, send)
+            return functools.partial(self._send, function, convert, signature.context_names, context)
 
         description = tool.description or inspect.cleandoc(signature.description or "")
         return Operation(name, description, tool.input_schema or signature.schema, prepare, tool)

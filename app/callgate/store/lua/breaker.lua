@@ -4,26 +4,28 @@
 --   ok:<n>, bad:<n>                                                attempts, in slices of the window
 --   paused                                                         when a Retry-After ends
 
+local BREAKER_FORMAT = '1'
 local SLICES = 50
 local BREAKER_KEEP_MS = 24 * 60 * 60 * 1000
 
 local function read_breaker(key)
-  local held = redis.call('HMGET', key, 'v', 'changed', 'open', 'probe', 'probe_lease', 'paused')
-  check_version(held[1])
-  return { changed = tonumber(held[2]) or 0, open = tonumber(held[3]), probe = held[4],
-    probe_lease = tonumber(held[5]) or 0, paused = tonumber(held[6]) or 0 }
+  local format, changed, open, probe, probe_lease, paused =
+    fields_of(key, 'v', 'changed', 'open', 'probe', 'probe_lease', 'paused')
+  check_format(format, BREAKER_FORMAT)
+  return { changed = tonumber(changed) or 0, open = tonumber(open), probe = probe,
+    probe_lease = tonumber(probe_lease) or 0, paused = tonumber(paused) or 0 }
 end
 
 local function write_breaker(key, until_ms, ...)
-  redis.call('HSET', key, 'v', VERSION, ...)
+  redis.call('HSET', key, 'v', BREAKER_FORMAT, ...)
   keep_at_least(key, until_ms - now + BREAKER_KEEP_MS)
 end
 
--- `news` is what this operation did: opened, closed, probe or nothing.
-local function breaker_reply(key, news)
+-- `effect` is what this operation did: opened, closed, probe or nothing.
+local function breaker_reply(key, effect)
   local it = read_breaker(key)
-  local shut_ms = it.open and math.max(it.open - now, 0) or -1
-  return { news or '', it.changed, shut_ms, math.max(it.probe_lease - now, 0), math.max(it.paused - now, 0) }
+  local open_ms = it.open and math.max(it.open - now, 0) or -1
+  return { effect or '', it.changed, open_ms, math.max(it.probe_lease - now, 0), math.max(it.paused - now, 0) }
 end
 
 local function change_state(key, it, open_until)

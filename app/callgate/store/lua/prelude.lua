@@ -1,21 +1,21 @@
--- The files of this folder are joined into one script, so that one trip can carry many operations.
--- Each `op` is one transition: it takes its keys as a table, then its arguments.
+-- The files of this folder are joined into one script, so that one round trip can carry many operations.
+-- Each `op` is one atomic change of state: it takes its keys as a table, then its arguments.
 -- Any of them may arrive twice or late, and must then do no harm. Each key that one writes must expire.
 
-local VERSION = '1'
 local CHANNEL = ARGV[1]
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 local served = 0 -- bytes of results in the reply so far
 local op = {}
 
-local function check_version(version)
-  if version and version ~= VERSION then
-    error('a record has format ' .. version .. ', which this release cannot read')
+-- Each kind of record has a format version of its own. One from a later release is never mistaken for an absent one.
+local function check_format(found, known)
+  if found and found ~= known then
+    error('a record has format ' .. found .. ', which this release cannot read')
   end
 end
 
--- A user that may not publish loses only the signal: waiters also look again when a lease ends.
+-- A Redis user that may not publish loses only the signal: waiters also look again when a lease ends.
 local function signal(topic)
   redis.pcall('PUBLISH', CHANNEL, topic)
 end
@@ -26,8 +26,13 @@ local function keep_at_least(key, ms)
   end
 end
 
+-- The named fields of a hash, as that many values. A field that is absent is false.
+local function fields_of(key, ...)
+  return unpack(redis.call('HMGET', key, ...))
+end
+
 -- A write, because a Redis that is full or read-only still answers reads.
 function op.probe(keys)
-  redis.call('SET', keys[1], VERSION, 'PX', 1000)
+  redis.call('SET', keys[1], 1, 'PX', 1000)
   return 1
 end

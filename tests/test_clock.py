@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from callgate.timeouts import Timeout
+from callgate.clock import Timeout
 
 
 @pytest.mark.parametrize("seconds", [0.001, 0.08], ids=["with a timer at once", "with one later"])

@@ -1,0 +1,45 @@
+"""What a call may use of its worker and of its batch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from callgate.clock import Clock
+from callgate.dispatch.load import Load
+from callgate.dispatch.observer import BatchInfo, Observers
+from callgate.dispatch.plan import Planner
+from callgate.dispatch.queues import WaitQueues
+from callgate.dispatch.semaphore import BatchSemaphore
+from callgate.model import Caller
+from callgate.store import BatchLog, Store
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerContext:
+    """Shared by all batches of a worker."""
+
+    store: Store
+    queues: WaitQueues
+    load: Load
+    observers: Observers
+    clock: Clock
+
+
+@dataclass(frozen=True, slots=True)
+class BatchContext:
+    """Shared by all calls of a batch."""
+
+    worker: WorkerContext
+    caller: Caller
+    info: BatchInfo
+    planner: Planner
+    semaphore: BatchSemaphore
+    observers: Observers
+    """The worker's, and any of the batch's own."""
+    log: BatchLog | None
+    """None if the batch is not stored."""
+    scrub: Callable[[str], str]
+    """Removes the configuration's secrets from a message."""
+
+    def elapsed_ms(self) -> float:
+        """Since the batch arrived, to a tenth."""
+        return round((self.worker.clock.now() - self.caller.arrived) * 10_000) / 10

@@ -1,0 +1,106 @@
+"""A batch's events on their way out: each is stored, if it can be, before its listener sees it."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+from callgate import jsonio
+from callgate.clock import Clock
+from callgate.dispatch.aborts import as_cancelled
+from callgate.dispatch.observer import CallInfo, Observer
+from callgate.model import Error, Event
+from callgate.store import BatchLog
+from callgate.tasks import report_crash, spawn
+
+
+class _Pending(NamedTuple):
+    event: Event
+    id: int | None
+    """The id that it has once it is stored. None if it is not to be stored."""
+    after: asyncio.Future[None] | None
+
+
+class EventPublisher:
+    """Passes one batch's events, in order, to its log and then to its one listener. No call waits for either."""
+
+    def __init__(self, log: BatchLog | None, on_done: Callable[[], None]) -> None:
+        self._log = log
+        self._on_done: Callable[[], None] | None = on_done
+        self._pending: list[_Pending] = []
+        self._is_storing = False
+        self._ready: list[Event] = []
+        self._has_ready = asyncio.Event()
+
+    def publish(self, event: Event, *, store: bool = True, after: asyncio.Future[None] | None = None) -> None:
+        """`after` is the change to a call's key. It goes first, as whoever sees the result may resend that key."""
+        self._pending.append(_Pending(event, self._log.append(event) if store and self._log else None, after))
+        self.flush()
+
+    def flush(self) -> None:
+        if not self._is_storing:
+            self._is_storing = True
+            spawn(self._store_and_release())
+
+    async def events(self) -> AsyncIterator[list[Event]]:
+        """Those that are ready together, until `done`."""
+        while True:
+            await self._has_ready.wait()
+            self._has_ready.clear()
+            events, self._ready = self._ready, []
+            yield events
+            if events[-1].name == "done":
+                return
+
+    async def _store_and_release(self) -> None:
+        log = self._log
+        while self._pending or (log and log.has_new_calls):
+            pending, self._pending = self._pending, []
+            if log and (log.has_new_calls or any(it.id is not None for it in pending)):
+                try:
+                    await log.save()
+                except Exception:  # the listener must get its answers all the same
+                    report_crash("batch_log")
+                pending += self._take_stored(log.stored)
+            if changes := [it.after for it in pending if it.after and not it.after.done()]:
+                await asyncio.wait(changes)
+            for event, event_id, _ in pending:
+                if log and event_id is not None and event_id < log.stored:
+                    event.id = event_id
+                self._ready.append(as_cancelled(event) if log and log.state.is_cancelled else event)
+                self._has_ready.set()
+            if pending and pending[-1].event.name == "done":
+                self._close()
+        self._is_storing = False
+
+    def _take_stored(self, stored: int) -> list[_Pending]:
+        """Those that were published in time to travel with earlier ones."""
+        taken = list(takewhile(lambda it: it.id is not None and it.id < stored, self._pending))
+        del self._pending[: len(taken)]
+        return taken
+
+    def _close(self) -> None:
+        on_done, self._on_done = self._on_done, None
+        if self._log:
+            self._log.close()
+        if on_done:
+            on_done()
+
+
+class ProgressEvents(Observer):
+    """Publishes the `attempt` and `retry` events of a batch that asked for progress."""
+
+    def __init__(self, publisher: EventPublisher, clock: Clock) -> None:
+        self._publisher = publisher
+        self._clock = clock
+
+    def attempt_started(self, call: CallInfo, number: int, at_ms: float, ready_ms: float, after: str | None) -> None:
+        self._publish("attempt", call, number, at_ms, waited_for=after)
+
+    def retry_planned(self, call: CallInfo, attempts: int, error: Error, pause_ms: int) -> None:
+        at_ms = round((self._clock.now() - call.batch.arrived) * 1000, 1)
+        self._publish("retry", call, attempts, at_ms, error=error.fields() | {"attempts": attempts}, pause_ms=pause_ms)
+
+    def _publish(self, name: str, call: CallInfo, attempt: int, at_ms: float, **more: Any) -> None:
+        fields = {"id": call.id, "index": call.position, "name": call.tool, "attempt": attempt, "at_ms": at_ms}
+        self._publisher.publish(Event(name, jsonio.dumps(fields | more)), store=False)

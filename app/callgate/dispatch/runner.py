@@ -1,0 +1,279 @@
+"""The way of one call, from its turn in the batch to its answer. `CallRunner._steps` is all of it on one screen."""
+
+import asyncio
+import secrets
+from collections.abc import Callable
+from dataclasses import replace
+
+from callgate.backends.base import Attempt
+from callgate.dispatch import retry
+from callgate.dispatch.aborts import AbortReason
+from callgate.dispatch.admission import Admission, StartOver
+from callgate.dispatch.attempt import RunningAttempt, time_limits
+from callgate.dispatch.context import BatchContext
+from callgate.dispatch.keys import CallKey, open_key
+from callgate.dispatch.observer import CallInfo
+from callgate.dispatch.order import Step
+from callgate.dispatch.plan import Plan
+from callgate.dispatch.states import AbortAction, CallState, CallStatus, KeyAction
+from callgate.model import Error, Kind, Outcome, Refused, Result
+from callgate.registry import Tool
+from callgate.tasks import report_crash, spawn
+
+_MAX_MESSAGE_CHARS = 4000
+_CLAIM_LAPSED = "The worker was held up for longer than its claim on this write, which was not run. Send it again."
+_CRASHED = Error(Kind.INTERNAL, "The gateway failed while handling this call.")
+
+OnAnswer = Callable[["CallRunner", Result, "asyncio.Future[None] | None"], None]
+"""Is given a call's one result, and the change to its key that must be stored before anyone sees that result."""
+
+
+class CallRunner:
+    """Takes one call to its answer. However the call ends, its key is left true to what happened."""
+
+    _admission: Admission
+    """Set once the call has been prepared."""
+
+    def __init__(self, plan: Plan, step: Step, context: BatchContext, on_answer: OnAnswer) -> None:
+        self.plan = plan
+        self.step = step
+        self.info = CallInfo.of(context.info, plan.call, plan.tool, plan.key_digest)
+        self.key = CallKey()
+        self._context = context
+        self._on_answer = on_answer
+        self._status = CallStatus(is_write=self.info.is_write)
+        self._task: asyncio.Task[None] | None = None
+        self._is_prepared = self._is_replay = self._batch_lease_was_live = False
+        self._attempt: RunningAttempt | None = None
+        self._ready_ms: float | None = None
+        self._attempts_ms: list[list[float]] = []  # the start of each attempt and, once it is over, its end
+        self._random_key: str | None = None
+
+    def start(self) -> None:
+        self._status.move_to(CallState.READY)
+        self._task = asyncio.get_running_loop().create_task(self._run())
+
+    def abort(self, reason: AbortReason) -> None:
+        """Answer the call now, unless it has its answer."""
+        action = self._status.abort_action
+        if action is AbortAction.DROP:
+            if self._task:
+                self._task.cancel()
+            if self._attempt:
+                self._attempt.abandon()
+            self._finish(Outcome(error=self.plan.call.refusal or reason.error))
+        elif action is AbortAction.DETACH:
+            assert self._task is not None
+            assert self._attempt is not None
+            self._status.move_to(CallState.DETACHED)
+            self._attempt.detach()
+            self._context.worker.load.add_task(self._task)
+            self._on_answer(self, self._result(Outcome(error=reason.running_write_error)), None)
+
+    # The way of a call
+
+    async def _run(self) -> None:
+        self._ready_ms = self._context.elapsed_ms()
+        try:
+            outcome = await self._steps()
+        except Refused as refused:
+            outcome = Outcome(error=refused.error)
+        except Exception:
+            report_crash("call", batch_id=self.info.batch.id)
+            outcome = Outcome(error=_CRASHED)
+        self._finish(outcome)
+
+    async def _steps(self) -> Outcome:
+        """Each step may raise `Refused`, which ends the call."""
+        if refusal := self._prepare():
+            return await self._refuse(refusal)
+        while True:
+            if stored := await self._replay():
+                return stored
+            try:
+                await self._admit()
+                await self._claim()
+                await self._confirm()
+            except StartOver:
+                self._admission.release()
+                self.key.release()
+                self._status.move_to(CallState.READY)
+            else:
+                return await self._attempt_with_retries()
+
+    def _finish(self, outcome: Outcome) -> None:
+        """Give back what the call holds, record its outcome or release its key, and answer it."""
+        if self._is_prepared:
+            self._admission.release()
+        result = self._result(outcome)
+        stored = self.key.record(result.outcome) if self._status.key_action is KeyAction.RECORD else self.key.release()
+        if self._status.state is not CallState.ANSWERED:
+            self._status.move_to(CallState.ANSWERED)
+            self._on_answer(self, result, stored)
+
+    # The steps
+
+    def _prepare(self) -> Error | None:
+        """Fill in references, and open the key. Returns why the call is not to run, if another call is the reason."""
+        plan, context = self.plan, self._context
+        refusal = context.planner.complete(plan, self.step.failed_need)
+        if plan.key_digest != self.info.key_digest:
+            self.info = self.info._replace(key_digest=plan.key_digest)
+        self.key = open_key(plan, self._status, context.worker.store, context.caller)
+        if not refusal:
+            self._admission, self._is_prepared = Admission(plan, self.step.rank, context), True
+        return refusal
+
+    async def _refuse(self, refusal: Error) -> Outcome:
+        """A write may have run in an earlier request, so it is never answered "not run" without a look at its key."""
+        stored = await self.key.peek()
+        self._is_replay = stored is not None
+        return stored or Outcome(error=refusal)
+
+    async def _replay(self) -> Outcome | None:
+        """The outcome of another call under the same key, waited for if need be. None if this call is to run.
+
+        A replay needs no budget, no slot and no healthy backend, so the key is looked at first. If nothing is in the
+        call's way, the same round trip claims the key.
+        """
+        while True:
+            self._admission.enqueue()
+            if await self.key.look(claim=self._admission.is_clear):
+                return None
+            self._admission.release()
+            self._status.move_to(CallState.WAITING_FOR_DUPLICATE)
+            if stored := await self.key.wait_for_outcome():
+                self._is_replay = True
+                return stored
+            self._status.move_to(CallState.READY)
+
+    async def _admit(self) -> None:
+        """Get a slot of the batch and room under all limits. A call that has to wait does so without its key."""
+        self._status.move_to(CallState.ADMITTING)
+        try:
+            await self._admission.acquire(before_waiting=self._let_go_of_key)
+        except Refused:
+            self._admission.release()
+            if self.key.is_claimed or await self.key.look(claim=False):
+                raise
+            raise StartOver from None  # a duplicate has run meanwhile, and its outcome is better than a refusal
+
+    def _let_go_of_key(self) -> None:
+        self.key.release()
+        self.key.on_claimed_elsewhere(self._admission.interrupt)
+
+    async def _claim(self) -> None:
+        if not (self.key.is_claimed or await self.key.look(claim=True, announce=self._admission.has_limits)):
+            raise StartOver
+
+    async def _confirm(self) -> None:
+        """The worker may have been paused at any `await` so far, so check that all it was granted still holds."""
+        if (log := self._context.log) and log.has_lapsed:
+            # In a task of its own: finding the batch cancelled or finalized aborts this one.
+            await asyncio.shield(spawn(log.save()))
+        await self._admission.confirm()
+        if not self.key.allows_sending:
+            raise Refused(Kind.TRANSIENT, _CLAIM_LAPSED)
+
+    async def _attempt_with_retries(self) -> Outcome:
+        while True:
+            outcome = await self._attempt_once()
+            if not outcome.error or (pause_ms := self._pause_before_retry(outcome.error)) is None:
+                return outcome
+            self._status.move_to(CallState.BACKING_OFF)
+            self._context.observers.retry_planned(self.info, len(self._attempts_ms), outcome.error, pause_ms)
+            await self._context.worker.clock.sleep(pause_ms / 1000)
+            try:
+                await self._admit_retry()
+            except Refused:
+                return outcome  # the backend's own error says more than the reason for not trying again
+
+    async def _admit_retry(self) -> None:
+        """Unlike the first attempt, a retry keeps the key while it waits."""
+        self._status.move_to(CallState.ADMITTING)
+        self._admission.start_over()
+        while True:
+            try:
+                self._admission.enqueue()
+                await self._admission.acquire()
+                return await self._confirm()
+            except StartOver:
+                self._admission.release()
+
+    async def _attempt_once(self) -> Outcome:
+        context, tool, number = self._context, self._tool, len(self._attempts_ms) + 1
+        assert self.plan.send is not None
+        self._status.move_to(CallState.STARTING)
+        self._attempts_ms.append(span := [context.elapsed_ms()])
+        context.observers.attempt_started(self.info, number, span[0], self._ready_ms or 0, self.step.waited_for)
+
+        trace, permit = context.observers.trace_of_call(self.info), self._admission.begin_attempt()
+        attempt = self._attempt = RunningAttempt(
+            Attempt(number, tool.policy, self._backend_key(), trace, context.caller.client.name),
+            time_limits(tool, self.plan.timeout_ms, holds_limits=permit is not None),
+            permit,
+            context.worker,
+            self._mark_sent,
+            self._record_late_answer,
+        )
+        self._batch_lease_was_live = not (context.log and context.log.has_lapsed)
+        outcome = await attempt.start(self.plan.send)
+
+        span.append(context.elapsed_ms())
+        if error := outcome.error:
+            outcome.error = replace(error, message=context.scrub(error.message)[:_MAX_MESSAGE_CHARS])
+        self._status.end_attempt(succeeded=not error, may_have_run=not error or error.may_have_run)
+        self._admission.end_attempt(attempt.verdict, retry.tool_pause_ms(error, tool.policy), self._note_breaker)
+        return outcome
+
+    def _mark_sent(self) -> bool:
+        """The last check, just before the first byte. Connecting may have taken long, and the worker been paused."""
+        batch_lease_ran_out = self._batch_lease_was_live and self._context.log and self._context.log.has_lapsed
+        if self._status.state is not CallState.STARTING or batch_lease_ran_out or not self.key.allows_sending:
+            return False
+        self._status.move_to(CallState.SENT)
+        return True
+
+    def _record_late_answer(self, outcome: Outcome) -> None:
+        self.key.record_late_answer(outcome)
+        self._context.observers.late_answer(self.info, outcome.error)
+
+    # What the steps need
+
+    @property
+    def _tool(self) -> Tool:
+        assert self.plan.tool is not None
+        return self.plan.tool
+
+    def _pause_before_retry(self, error: Error) -> int | None:
+        if self._status.is_answered or self._context.semaphore.budget.left == 0:
+            return None
+        tool, chance = self._tool, self._context.worker.clock.random()
+        return retry.pause_ms(error, len(self._attempts_ms), tool.policy, is_write=tool.is_write, chance=chance)
+
+    def _backend_key(self) -> str | None:
+        """A backend that dedupes needs the same key on each attempt, even if the call has none."""
+        if self._tool.policy.backend_dedupes and not self.plan.key_digest:
+            self._random_key = self._random_key or secrets.token_hex(32)
+        return self.plan.key_digest or self._random_key
+
+    def _note_breaker(self, is_open: bool) -> None:
+        self._context.observers.breaker_changed(self.info, is_open)
+
+    def _result(self, outcome: Outcome) -> Result:
+        if outcome.error and not self._is_replay and self._status.may_have_run:
+            outcome = replace(outcome, error=replace(outcome.error, may_have_run=True))
+        plan, now = self.plan, self._context.elapsed_ms()
+        spans = [[*span, now][:2] for span in self._attempts_ms]
+        started = spans[0][0] if spans else now if self._ready_ms is None else self._ready_ms
+        return Result(
+            plan.call,
+            outcome,
+            self._is_replay,
+            plan.key_digest,
+            started,
+            round((now - started) * 10) / 10,
+            spans,
+            self.step.waited_for,
+            plan.tool.policy.max_result_chars if plan.tool else None,
+        )

@@ -1,0 +1,42 @@
+"""The configuration, the tools and the clients as they were when a request arrived."""
+
+import hashlib
+from collections.abc import Callable, Mapping
+from fnmatch import fnmatchcase
+
+from callgate.config import Config
+from callgate.model import Identity
+from callgate.registry.tool import Tool
+
+
+class Snapshot:
+    """Never changes. When a backend lists other tools, later requests get a new snapshot."""
+
+    def __init__(self, config: Config, tools: Mapping[str, Tool], scrub: Callable[[str], str]) -> None:
+        self.config = config
+        self.tools = tools
+        self.scrub = scrub
+        """Removes the configuration's secrets from a message."""
+        # Found by digest, so the time that a lookup takes says nothing about how close a guess came.
+        self._clients = {
+            _digest(key.encode()): Identity(name, client.tools, client.admin, client.max_open_calls)
+            for name, client in (config.clients or {}).items()
+            for key in client.api_key
+        }
+        self._tools_by_client: dict[str, Mapping[str, Tool]] = {}
+
+    def client_with(self, api_key: bytes) -> Identity | None:
+        return self._clients.get(_digest(api_key))
+
+    def tools_of(self, client: Identity) -> Mapping[str, Tool]:
+        """The tools that exist for this client."""
+        if (patterns := client.tools) is None:
+            return self.tools
+        if client.name not in self._tools_by_client:
+            allowed = (name for name in self.tools if any(fnmatchcase(name, pattern) for pattern in patterns))
+            self._tools_by_client[client.name] = {name: self.tools[name] for name in allowed}
+        return self._tools_by_client[client.name]
+
+
+def _digest(key: bytes) -> bytes:
+    return hashlib.sha256(key).digest()
