@@ -143,6 +143,10 @@ ANSWERS = {
     "half a body": Answer(HI[:-1], LOST, closes=True),
     "no last chunk": Answer(head(CHUNKED) + chunks(b"hi", end=b""), LOST, closes=True),
     "two codings, cut short": Answer(head(b"Transfer-Encoding: identity", CHUNKED) + b"2\r\nh", LOST, closes=True),
+    "space before a colon, no last chunk": Answer(
+        head(CHUNKED.replace(b":", b" :")) + b"1\r\nh\r\n", LOST, closes=True
+    ),
+    "space before a colon, half a body": Answer(head(b"Content-Length : 2") + b"h", LOST, closes=True),
     "no end to the trailers": Answer(head(CHUNKED) + chunks(b"hi", end=b"0\r\n"), LOST, closes=True),
     "not HTTP": Answer(b"SSH-2.0-OpenSSH_9.2\r\n", MALFORMED),
     "status of four digits": Answer(head(LENGTH, status=b"HTTP/1.1 2000 OK") + b"hi", MALFORMED),

@@ -119,7 +119,7 @@ class ResponseReader:
             raise _StopParsing
         if self._status:
             return  # a trailer
-        key, text = name.decode("latin-1").lower(), value.strip().decode("utf-8", "replace")
+        key, text = name.strip().decode("latin-1").lower(), value.strip().decode("utf-8", "replace")
         if key not in self._headers:
             self._headers[key] = text
         elif key == "transfer-encoding":  # the parser heeds all of these; of any other name, the first counts
