@@ -73,7 +73,7 @@ def test_bedrock():
     ]
     results = [
         {"toolResult": {"toolUseId": "x", "content": [{"text": '{"n":1}'}]}},
-        {"toolResult": {"toolUseId": "y", "content": [{"text": FAILURE}], "status": "error"}},
+        {"toolResult": {"toolUseId": "y", "content": [{"text": FAILURE}]}},
     ]
     assert messages("bedrock") == [{"role": "assistant", "content": turn}, {"role": "user", "content": results}]
 

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
+from callgate.answers import Answer
+
 Json = dict[str, Any]
 
 
@@ -39,12 +41,14 @@ class Result(_Record):
     result: Any = None
     error: CallError | None = None
     content: list[Json] | None = None
-    """An MCP tool's content blocks."""
+    """MCP content blocks: those of an MCP tool, or the image or file that another tool answered with."""
     replayed: bool = False
     attempts: int = 0
     key_digest: str | None = None
     started_ms: float = 0.0
     duration_ms: float = 0.0
+    max_result_chars: int | None = None
+    """The tool's cap on `text`. `result` and `content` are always whole."""
 
     @classmethod
     def of(cls, document: Mapping[str, Any]) -> Self:
@@ -57,10 +61,14 @@ class Result(_Record):
 
     @property
     def text(self) -> str:
-        """The result or the error, for a model to read."""
-        if error := self.error:
-            doubt = ", and the call may have taken effect" if error.may_have_run else ""
-            return f"Error ({error.kind}{doubt}): {error.message}"
-        if isinstance(self.result, str):
-            return self.result
-        return json.dumps(self.result, ensure_ascii=False, separators=(",", ":"))
+        """The result or the error, for a model to read. Images and files are named in it, and found in `content`."""
+        return answer_of(self).text
+
+
+def answer_of(result: Result) -> Answer:
+    blocks = result.content or []
+    if error := result.error:
+        answer = Answer.of_error(error.kind, error.message, error.may_have_run)
+    else:
+        answer = Answer.of_result(json.dumps(result.result, ensure_ascii=False, separators=(",", ":")), blocks)
+    return answer.attach(blocks).shorten(result.max_result_chars)

@@ -7,7 +7,7 @@ from typing import Any
 
 from callgate.client.exchange import Gateway
 from callgate.client.following import Following
-from callgate.client.results import CallError, Json, Result
+from callgate.client.results import CallError, Json, Result, answer_of
 from callgate.client.upload import Upload
 
 
@@ -53,13 +53,11 @@ class Turn:
                 if answer.ok:
                     del block["is_error"]
             case "gemini":
-                response = {"output": answer.result} if answer.ok else {"error": text}
-                last["parts"][from_end]["functionResponse"]["response"] = response
+                last["parts"][from_end]["functionResponse"]["response"] = answer_of(answer).gemini_response()
             case "bedrock":
                 block = last["content"][from_end]["toolResult"]
                 block["content"] = [{"text": text if text.strip() else "(empty)"}]  # blank text is refused
-                if answer.ok:
-                    del block["status"]
+                block.pop("status", None)  # only some models take it
 
 
 class TurnExchange(Following):

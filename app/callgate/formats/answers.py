@@ -1,16 +1,13 @@
-"""A call's outcome as a model is to read it: text of a bounded length, and images."""
+"""The answers of one turn, within what a provider takes and what the caller allows."""
 
 import json
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
 
+from callgate.answers import Answer, Media
 from callgate.model import Outcome
-
-
-class Image(NamedTuple):
-    media_type: str
-    base64: str
+from callgate.truncation import share
 
 
 class Room(NamedTuple):
@@ -20,57 +17,40 @@ class Room(NamedTuple):
     together: int
 
 
-@dataclass
-class Answer:
-    text: str
-    is_error: bool = False
-    images: list[Image] = field(default_factory=list)
-    is_json: bool = False
-    """Whether `text` is the JSON of a result that is no string."""
+@dataclass(frozen=True)
+class ImageRules:
+    """The images that a provider takes in the results of one turn."""
 
-    @classmethod
-    def of(cls, outcome: Outcome, image_types: Collection[str]) -> "Answer":
-        if error := outcome.error:
-            doubt = ", and the call may have taken effect" if error.may_have_run else ""
-            answer = cls(f"Error ({error.kind}{doubt}): {error.message}", is_error=True)
-        elif outcome.result.lstrip().startswith(b'"'):
-            answer = cls(json.loads(outcome.result))
-        else:
-            answer = cls(outcome.result.decode(), is_json=True)
-        notes = []
-        for block in json.loads(outcome.content or b"[]"):
-            if block["type"] == "image" and str(block.get("mimeType")) in image_types and "data" in block and not error:
-                answer.images.append(Image(block["mimeType"], block["data"]))
-            elif block["type"] != "text":
-                notes.append(_describe(block))
-        if notes:
-            answer.reword("\n".join(filter(None, [answer.text, *notes])))
-        return answer
+    media_types: frozenset[str] = frozenset({"image/png", "image/jpeg", "image/gif", "image/webp"})
+    max_count: int = 100
+    max_base64_chars: int = 5_000_000
 
-    @property
-    def value(self) -> Any:
-        return json.loads(self.text) if self.is_json else self.text
+    def admission(self) -> Callable[[Media], bool]:
+        """A function that accepts images of the right type and size, until it has accepted `max_count`."""
+        count = 0
 
-    def reword(self, text: str) -> None:
-        self.text, self.is_json = text, False
+        def takes(media: Media) -> bool:
+            nonlocal count
+            fits = media.media_type in self.media_types and 0 < len(media.base64) <= self.max_base64_chars
+            count += fits
+            return fits and count <= self.max_count
+
+        return takes
 
 
-def shorten(answers: Sequence[Answer], room: Room) -> None:
-    """Cut each text that is too long, and then the longest ones, evenly, until all fit."""
-    left = room.together
-    for done, answer in enumerate(sorted(answers, key=lambda it: len(it.text))):
-        share = min(room.each, left // (len(answers) - done))
-        left -= min(share, len(answer.text))
-        if len(answer.text) > share:
-            notice = f"\n[cut: the result has {len(answer.text)} characters]"
-            answer.reword(answer.text[: max(0, share - len(notice))] + notice)
+NO_IMAGES = ImageRules(frozenset())
 
 
-def _describe(block: dict[str, Any]) -> str:
-    """An MCP content block that cannot be passed on as it is."""
-    resource = block["resource"] if isinstance(block.get("resource"), dict) else block
-    if "text" in resource:
-        return str(resource["text"])
-    if block["type"] == "resource_link":
-        return f"[link: {block.get('uri')}]"
-    return f"[{block['type']} left out: {resource.get('mimeType') or 'unknown type'}]"
+def answer_of(outcome: Outcome, takes: Callable[[Media], bool]) -> Answer:
+    """`takes` says whether the model can be given a piece of media. The text tells of any that it cannot."""
+    blocks = json.loads(outcome.content or b"[]")
+    if error := outcome.error:
+        return Answer.of_error(error.kind, error.message, error.may_have_run).attach(blocks)
+    return Answer.of_result(outcome.result.decode(), blocks).attach(blocks, takes)
+
+
+def shorten(capped: Iterable[tuple[Answer, int | None]], room: Room) -> None:
+    """Cut each text to its tool's cap and to `room.each`, and then the longest ones, evenly, until all fit."""
+    wanted = [(answer, min(len(answer.text), room.each, cap or room.each)) for answer, cap in capped]
+    for (answer, _), limit in zip(wanted, share([size for _, size in wanted], room.together), strict=True):
+        answer.shorten(limit)

@@ -1,15 +1,14 @@
 """Amazon Bedrock Converse, with its stream's events already decoded. Binary values are base64, as on the wire."""
 
-import re
 from collections.abc import Sequence
 
-from callgate.formats.answers import Answer
+from callgate.answers import Answer
+from callgate.formats.answers import ImageRules
 from callgate.formats.blocks import Block, BlockReader
 from callgate.formats.reader import Draft
 from callgate.formats.values import Growing, Json, identifier, member, objects, stated
 
 _EVENTS = {"messageStart", "contentBlockStart", "contentBlockDelta", "contentBlockStop", "messageStop"}
-_NOT_IN_A_NAME = re.compile(r"[^a-zA-Z0-9_-]")
 
 
 class Bedrock(BlockReader):
@@ -17,6 +16,7 @@ class Bedrock(BlockReader):
         {"max_tokens", "model_context_window_exceeded", "malformed_tool_use", "malformed_model_output"}
     )
     refusal_reasons = frozenset({"content_filtered", "guardrail_intervened", "refusal"})
+    image_rules = ImageRules(max_count=20)
 
     @staticmethod
     def declare(tools: Sequence[Json]) -> list[Json]:
@@ -83,9 +83,8 @@ class Bedrock(BlockReader):
     def _replay(self, block: Block) -> Json | None:
         body = block.body.joined()
         if draft := block.draft:
-            name = _NOT_IN_A_NAME.sub("_", draft.replayed_name)[:64]  # a model can make up one that Bedrock refuses
             # A client's call may come with `type: "tool_use"`, which a request's own enum lacks.
-            call = {"toolUseId": draft.taken.id, "name": name, "input": draft.taken.arguments}
+            call = {"toolUseId": draft.taken.id, "name": draft.replayed_name, "input": draft.taken.arguments}
             return {"toolUse": stated(body, "type") | call}
         if not block.kind:
             return body if str(body.get("text", body)).strip() else None
@@ -104,4 +103,6 @@ class Bedrock(BlockReader):
             source = {"bytes": image.base64}
             content.append({"image": {"format": image.media_type.removeprefix("image/"), "source": source}})
         result = {"toolUseId": draft.taken.id, "content": content or [{"text": "(empty)"}]}  # blank text is refused
-        return {"toolResult": result | ({"status": "error"} if answer.is_error else {})}
+        # Only some models take `status`, and a response does not name its model, so the text alone marks an error.
+        # A stand-in is replaced before it is sent, by programs that expect to delete its `status`.
+        return {"toolResult": result | ({"status": "error"} if answer.is_stand_in else {})}

@@ -1,11 +1,11 @@
-"""The `tool_calls` of OpenAI Chat: which call a streamed entry belongs to, as ids and indexes cannot be trusted."""
+"""The fragments in an OpenAI Chat stream: which call, or which block of thinking, each one belongs to."""
 
 import json
 from dataclasses import dataclass
 from typing import Any
 
 from callgate.formats.reader import Draft
-from callgate.formats.values import Json, identifier, member
+from callgate.formats.values import Growing, Json, identifier, member, objects, stated
 
 _SIGNATURES = ("extra_content", "thought_signature", "reasoning_opaque", "thinking_blocks", "provider_specific_fields")
 
@@ -38,6 +38,8 @@ class Entry:
 
 
 class Router:
+    """Finds the call that an entry of `tool_calls` continues, as neither ids nor indexes can be trusted."""
+
     def __init__(self) -> None:
         self.latest: Draft | None = None
         self._by_index: dict[int, Draft] = {}
@@ -56,6 +58,43 @@ class Router:
         self.latest = self._by_id[entry.index, entry.sent_id] = self._by_id[None, entry.sent_id] = draft
         if entry.index is not None:
             self._by_index[entry.index] = draft
+
+
+class ThinkingBlocks:
+    """Joins LiteLLM's `thinking_blocks`. A block comes as fragments of text, and ends with one that has a signature."""
+
+    def __init__(self) -> None:
+        self._blocks: list[Growing] = []
+
+    def read(self, delta: Json) -> None:
+        extra = delta.get("provider_specific_fields")
+        source = extra if isinstance(extra, dict) and not delta.get("thinking_blocks") else delta
+        for fragment in objects(source, "thinking_blocks"):
+            self._add(stated(fragment))
+
+    def put_into(self, message: Json) -> Json:
+        """The message with the whole blocks, also in the place where LiteLLM keeps a copy of them."""
+        if not self._blocks:
+            return message
+        whole = {"thinking_blocks": [block.joined() for block in self._blocks]}
+        extra = message.get("provider_specific_fields")
+        has_copy = isinstance(extra, dict) and "thinking_blocks" in extra
+        return message | whole | ({"provider_specific_fields": extra | whole} if extra and has_copy else {})
+
+    def _add(self, fragment: Json) -> None:
+        text, signature = member(fragment, "thinking", str), member(fragment, "signature", str)
+        if "data" in fragment:  # a redacted block comes whole
+            self._blocks.append(Growing(fragment))
+            return
+        if not (text or signature):
+            return
+        if not self._blocks or self._blocks[-1].fields.keys() & {"data", "signature"}:
+            self._blocks.append(Growing({"type": "thinking"}))
+        block = self._blocks[-1]
+        # Some versions of LiteLLM repeat the block's whole text beside its signature.
+        if not (signature and text and text == block.joined().get("thinking")):
+            block.append("thinking", text)
+        block.fields |= stated(fragment, "thinking", "signature") | ({"signature": signature} if signature else {})
 
 
 def signatures(source: Json) -> Json:

@@ -4,12 +4,14 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from callgate.formats.answers import Answer
+from callgate.answers import Answer
+from callgate.formats.answers import NO_IMAGES, ImageRules
 from callgate.formats.partial_args import PartialArgs
 from callgate.formats.reader import Draft, Reader
 from callgate.formats.values import Growing, Json, identifier, member, objects, stated
 
 _USERS_OWN = {"args", "response", "partMetadata"}
+_VALID_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.:-]{0,127}")
 _TEXT_ONLY_MODELS = re.compile(r"gemini-[12]\b")
 
 
@@ -18,7 +20,7 @@ class Gemini(Reader):
         {"SAFETY", "RECITATION", "LANGUAGE", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII", "MODEL_ARMOR"}
         | {"IMAGE_SAFETY", "IMAGE_PROHIBITED_CONTENT", "IMAGE_RECITATION", "ESCALATION", "PUP_LIMITED_DISABLED"}
     )
-    image_types = frozenset({"image/png", "image/jpeg", "image/webp"})
+    image_rules = ImageRules(frozenset({"image/png", "image/jpeg", "image/webp"}))
 
     def __init__(self, max_calls: int) -> None:
         super().__init__(max_calls)
@@ -46,7 +48,7 @@ class Gemini(Reader):
             event = {"candidates": [{"content": event}]}
         self.response_id = self.response_id or identifier(event, "responseId")
         if _TEXT_ONLY_MODELS.search(member(event, "modelVersion", str)):
-            self.image_types = frozenset()
+            self.image_rules = NO_IMAGES
         if blocked := member(member(event, "promptFeedback", dict), "blockReason", str):
             self.stop_reason, self.refused = blocked, True
         candidate = next((it for it in objects(event, "candidates") if member(it, "index", int) == 0), {})
@@ -115,7 +117,8 @@ def _camel_case(name: str) -> str:
 
 def _naming(draft: Draft) -> Json:
     """Only an id that Gemini sent goes back to it. Without one it matches by position."""
-    return stated({"id": draft.sent_id or None, "name": draft.replayed_name})
+    name = draft.taken.name if _VALID_NAME.fullmatch(draft.taken.name) else draft.replayed_name
+    return stated({"id": draft.sent_id or None, "name": name})
 
 
 def _replay(part: Json, draft: Draft | None) -> Json:
@@ -123,7 +126,7 @@ def _replay(part: Json, draft: Draft | None) -> Json:
 
 
 def _response(draft: Draft, answer: Answer) -> Json:
-    response = _naming(draft) | {"response": {"error": answer.text} if answer.is_error else {"output": answer.value}}
+    response = _naming(draft) | {"response": answer.gemini_response()}
     if answer.images:
         response["parts"] = [{"inlineData": {"mimeType": it.media_type, "data": it.base64}} for it in answer.images]
     return {"functionResponse": response}

@@ -3,9 +3,10 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from callgate.formats.answers import Answer
+from callgate.answers import Answer
+from callgate.formats.answers import NO_IMAGES
 from callgate.formats.arguments import Arguments
-from callgate.formats.chat_calls import Entry, Router, signatures
+from callgate.formats.chat_calls import Entry, Router, ThinkingBlocks, signatures
 from callgate.formats.reader import Draft, Reader
 from callgate.formats.values import Growing, Json, identifier, member, objects, stated
 
@@ -17,13 +18,14 @@ _MAX_NAME = 1024  # no tool has such a name, and joining without a bound would b
 class OpenAIChat(Reader):
     cut_reasons = frozenset({"length", "model_length", "max_tokens", "MAX_TOKENS", "insufficient_system_resource"})
     refusal_reasons = frozenset({"content_filter", "error"})
-    image_types = frozenset()
+    image_rules = NO_IMAGES
 
     def __init__(self, max_calls: int) -> None:
         super().__init__(max_calls)
         self._message = Growing()
         self._parts: list[Json] = []
         self._details: list[Growing] = []
+        self._thinking = ThinkingBlocks()
         self._legacy_call = Growing()
         self._signatures: defaultdict[Draft, Json] = defaultdict(dict)
         self._router = Router()
@@ -33,7 +35,7 @@ class OpenAIChat(Reader):
         self._finished = False
         self._finish_misleads = False
         self._done = False
-        self._bills = 0
+        self._usage_reports = 0
 
     @staticmethod
     def declare(tools: Sequence[Json]) -> list[Json]:
@@ -73,9 +75,10 @@ class OpenAIChat(Reader):
         reason = member(choice, "finish_reason", str)
         self._stop(reason)
         # An SDK hides `[DONE]`, so where no reason comes either, the one count of tokens is all that marks the end.
-        self._bills += bool(event.get("usage"))
-        is_the_bill = self._bills == 1 and event.get("usage") and self._count and not delta.get("tool_calls")
-        self._finished |= bool(reason or is_the_bill)
+        self._usage_reports += bool(event.get("usage"))
+        is_first_usage = self._usage_reports == 1 and event.get("usage")
+        is_final_usage = is_first_usage and self._count and not delta.get("tool_calls")
+        self._finished |= bool(reason or is_final_usage)
         self._cut |= not self.cut_reasons.isdisjoint({reason, member(choice, "native_finish_reason", str)})
 
     def read_done(self) -> None:
@@ -100,6 +103,8 @@ class OpenAIChat(Reader):
             fields["content"] = self._parts + ([{"type": "text", "text": text}] if text else [])
         if self._details:
             fields["reasoning_details"] = [detail.joined() for detail in self._details]
+        if not self._has_message:
+            fields = self._thinking.put_into(fields)
         if self.unhandled():
             fields["function_call"] = self._legacy_call.joined()
         if self.placed:
@@ -141,6 +146,7 @@ class OpenAIChat(Reader):
     def _read_delta(self, delta: Json) -> None:
         if delta.keys() != {"tool_calls"}:
             self._read_words(delta)
+            self._thinking.read(delta)
         for detail in objects(delta, "reasoning_details"):
             self._read_detail(stated(detail))
         touched = [draft for entry in objects(delta, "tool_calls") if (draft := self._read_entry(Entry.of(entry)))]

@@ -7,6 +7,7 @@ same body gives the same calls however it is chunked or timed.
 import base64
 import contextlib
 import hashlib
+import re
 from abc import ABC, abstractmethod
 from bisect import insort
 from collections.abc import Sequence
@@ -14,12 +15,15 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from callgate import jsonio
-from callgate.formats.answers import Answer
+from callgate.answers import Answer
+from callgate.formats.answers import ImageRules
 from callgate.formats.arguments import Arguments, Unfinished
 from callgate.formats.values import Json, TooLarge, WrongShape, portable
 from callgate.model import Call, Error, Kind
 
 _CUT = Error(Kind.CANCELLED, "The turn broke off before this call was complete, so it was not run. Make it again.")
+_NOT_IN_A_NAME = re.compile(r"[^a-zA-Z0-9_-]")
+_MAX_NAME_CHARS = 64
 
 
 @dataclass(eq=False)
@@ -41,6 +45,8 @@ class Draft:
     """It is known not to have been cut, which empty, freeform and ready-parsed arguments need."""
     call: Call | None = None
     """The call as it was handed over. What is replayed to the provider comes from this."""
+    is_local: bool = False
+    """Whether it is left to the caller, who declared its tool to the provider."""
 
     def append(self, fragment: str) -> None:
         self.arguments.append(fragment)
@@ -54,7 +60,10 @@ class Draft:
 
     @property
     def replayed_name(self) -> str:
-        return self.taken.name or "unnamed"
+        """A model can make up a name, such as `multi_tool_use.parallel`, that its provider refuses in a request."""
+        if self.is_local:
+            return self.taken.name
+        return _NOT_IN_A_NAME.sub("_", self.taken.name[:_MAX_NAME_CHARS]) or "unnamed"
 
     def replayed_text(self) -> str:
         """The arguments as text: as the model spelled them if it can be, since that keeps a prompt cache valid."""
@@ -68,11 +77,13 @@ class Draft:
 
 
 class Reader(ABC):
+    """Collects the calls of one turn from its events, and writes the next request's messages. One subclass a format."""
+
     cut_reasons: ClassVar[frozenset[str]] = frozenset()
     """Stop reasons that put the last call in doubt."""
     refusal_reasons: ClassVar[frozenset[str]] = frozenset()
     """Stop reasons after which nothing more may start."""
-    image_types: frozenset[str] = frozenset({"image/png", "image/jpeg", "image/gif", "image/webp"})
+    image_rules = ImageRules()
 
     def __init__(self, max_calls: int) -> None:
         self.placed: list[Draft] = []

@@ -4,7 +4,8 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
 
-from callgate.formats.answers import Answer, Room, shorten
+from callgate.answers import Answer
+from callgate.formats.answers import Room, answer_of, shorten
 from callgate.formats.catalogue import FORMATS, Format
 from callgate.formats.framing import JsonLines, framing_for
 from callgate.formats.reader import Draft
@@ -12,7 +13,7 @@ from callgate.formats.values import BadBody, Json, NotJson, TooLarge, WrongShape
 from callgate.model import Call, Error, Kind, Result
 
 _STAND_IN = "Error: this call was left to the caller, who has not answered it."
-_CHANGED = "Note: this call had started, as shown, when more of it arrived. The rest was not used.\n"
+_CHANGED = "Note: this call had started, as shown, when more of it arrived. The rest was not used."
 _STREAM_HINT = ". A stream needs the Content-Type text/event-stream or application/x-ndjson"
 _MAX_QUOTED = 1000
 
@@ -27,6 +28,8 @@ class Bounds(Protocol):
 
 
 class Turn:
+    """Reads a turn's body as it arrives, hands out its calls, and sums up their results."""
+
     def __init__(self, format: Format, content_type: str, bounds: Bounds, room: Room) -> None:
         self.recognised = False
         """Whether the body has shown something of its format."""
@@ -84,13 +87,16 @@ class Turn:
         """The fields that a turn adds to `done`. A call without a result is pending."""
         reader, error = self._reader, self.error
         calls = [draft.taken for draft in reader.placed]
-        answers = {it.call.index: Answer.of(it.outcome, reader.image_types) for it in results}
+        results, takes_image = sorted(results, key=lambda it: it.call.index), reader.image_rules.admission()
+        answers = {it.call.index: answer_of(it.outcome, takes_image) for it in results}
         for call in (draft.taken for draft in self._changed):
-            answers[call.index].reword(_CHANGED + answers[call.index].text)
+            answers[call.index].prose = f"{_CHANGED}\n{answers[call.index].prose}".removesuffix("\n")
             error = error or {"kind": "call_changed", "message": f"Call `{call.id}` changed after it had started."}
-        shorten(list(answers.values()), self._room)
+        shorten(((answers[it.call.index], it.max_result_chars) for it in results), self._room)
         pending = [call for call in calls if call.index not in answers]
-        answers |= {call.index: Answer(_STAND_IN, is_error=True) for call in pending}
+        for call in pending:
+            answers[call.index] = Answer(_STAND_IN, is_error=True, is_stand_in=True)
+            reader.placed[call.index].is_local = True
         fields = {
             "messages": reader.messages([answers[call.index] for call in calls]),
             "stop_reason": reader.stop_reason,

@@ -26,6 +26,7 @@ router = APIRouter()
 
 
 @router.post("/mcp", include_in_schema=False)
+@router.post("/mcp/", include_in_schema=False)  # many hosts do not follow a redirect
 async def serve_mcp(request: Request) -> Response:
     document = None
     try:

@@ -1,11 +1,14 @@
 """Tools, calls and results in MCP's words. No I/O."""
 
+import json
 from typing import Any
 
 from callgate import jsonio
+from callgate.answers import media_of
 from callgate.api.mcp.messages import Code, Fault, Message
 from callgate.backends.mcp import KEY_META
-from callgate.formats.answers import Answer
+from callgate.formats.answers import answer_of
+from callgate.formats.values import portable
 from callgate.model import Call, Kind, Outcome, Result
 from callgate.registry import Tool
 
@@ -20,7 +23,9 @@ def describe(tool: Tool, message: Message) -> dict[str, Any]:
         "inputSchema": _listable(tool.input_schema),
         "annotations": {"readOnlyHint": tool.policy.read_only, "idempotentHint": tool.policy.idempotent},
     }
-    if (output := tool.output_schema) and (message.is_modern or output.get("type") == "object"):
+    # A result that is cut has no `structuredContent`, and a client refuses that from a tool with an output schema.
+    output = None if tool.policy.max_result_chars else tool.output_schema
+    if output and (message.is_modern or output.get("type") == "object"):
         described["outputSchema"] = output if message.is_modern else _listable(output)
     return described
 
@@ -41,8 +46,9 @@ def answer(message: Message, tool: Tool | None, result: Result) -> bytes:
     outcome, account = result.outcome, _account(result)
     if outcome.error and outcome.error.kind is Kind.NOT_FOUND:
         return Fault(Code.INVALID_PARAMS, outcome.error.message, data=account["error"]).encode(message.id)
-    written = {"content": _content(outcome)}
-    if not outcome.error and _is_structured(outcome.result, tool, message):
+    shortened = _shortened_content(outcome, result.max_result_chars) if result.max_result_chars else None
+    written = {"content": shortened or _content(outcome)}
+    if not (outcome.error or shortened) and _is_structured(outcome.result, tool, message):
         written["structuredContent"] = outcome.result
     return message.answer({"isError": bool(outcome.error), "_meta": {_CALL_META: account}}, **written)
 
@@ -51,7 +57,18 @@ def _content(outcome: Outcome) -> bytes:
     """An MCP server's own blocks, unless they would leave a failure without a word."""
     if outcome.content and not (outcome.error and outcome.content == b"[]"):
         return outcome.content
-    return jsonio.dumps([{"type": "text", "text": Answer.of(outcome, image_types=()).text}])
+    return jsonio.dumps([{"type": "text", "text": answer_of(outcome, lambda _: False).text}])
+
+
+def _shortened_content(outcome: Outcome, limit: int) -> bytes | None:
+    """One text of at most `limit` characters, and then the binary blocks. None if the result is short enough."""
+    answer = answer_of(outcome, lambda _: True)
+    blocks = json.loads(outcome.content or b"[]")
+    sent_chars = sum(len(str(block.get("resource", block).get("text", ""))) for block in blocks)
+    if max(len(answer.text), sent_chars) <= limit:
+        return None
+    text = {"type": "text", "text": portable(answer.shorten(limit).text)}
+    return jsonio.dumps([text, *filter(media_of, blocks)])
 
 
 def _account(result: Result) -> dict[str, Any]:
