@@ -76,6 +76,14 @@ def check_messages(format, messages, extra="forbid"):
         check(MESSAGE_TYPES[format], messages, "ignore" if format == "openai-chat" else extra)  # `reasoning_content`
 
 
+def check_tools(format, tools):
+    if format == "bedrock":
+        shape = _bedrock_model().operation_model("Converse").input_shape
+        validate_parameters({"modelId": "m", "toolConfig": {"tools": tools}}, shape)
+    else:
+        check(TOOL_TYPES.get(format, genai.types.Tool), tools)
+
+
 @cache
 def _bedrock_model():
     return botocore.session.get_session().get_service_model("bedrock-runtime")

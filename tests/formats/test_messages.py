@@ -78,6 +78,51 @@ def test_bedrock():
     assert messages("bedrock") == [{"role": "assistant", "content": turn}, {"role": "user", "content": results}]
 
 
+def shown(format, result, *blocks):
+    outcome = Outcome(json.dumps(result).encode(), content=json.dumps(blocks).encode())
+    return messages(format, outcome, calls=CALLS[:1])[-1]
+
+
+def test_gemini_is_given_a_result_with_a_ref_member_as_text():
+    results = {"a": [{"$ref": "#/b"}]}, {"a": "$ref"}
+    outputs = [shown("gemini", it)["parts"][0]["functionResponse"]["response"]["output"] for it in results]
+    assert outputs == [json.dumps(results[0]), results[1]]
+
+
+def test_bedrock_is_given_twenty_images_over_all_results_and_none_that_is_too_large():
+    images = [{"type": "image", "mimeType": "image/png", "data": data} for data in ["A" * 5_000_004] + ["AA=="] * 11]
+    outcome = Outcome(b'""', content=json.dumps(images).encode())
+    results = [it["toolResult"]["content"] for it in messages("bedrock", outcome, outcome)[-1]["content"]]
+    assert [(it[0]["text"].count("[image left out"), len(it[1:])) for it in results] == [(1, 11), (3, 9)]
+
+
+@pytest.mark.parametrize("repeated", ["", "One, two."])
+def test_streamed_thinking_blocks_are_joined(repeated):
+    redacted = {"type": "redacted_thinking", "data": "eA=="}
+    texts = [("One, ", ""), ("two.", ""), (repeated, "s1"), ("Three.", None), ("", "s2")]
+    fragments = [{"type": "thinking", "thinking": text, "signature": signature} for text, signature in texts]
+    deltas = [{"thinking_blocks": [it]} for it in (*fragments, redacted)]
+    events = [chunk(**delta, provider_specific_fields=delta) for delta in deltas]
+    turn, _ = read_events("openai-chat", *events, chunk(entry(0, "x", "f", {"a": 1}))).summary()["messages"]
+    assert turn["thinking_blocks"] == [
+        {"type": "thinking", "thinking": "One, two.", "signature": "s1"},
+        {"type": "thinking", "thinking": "Three.", "signature": "s2"},
+        redacted,
+    ]
+    assert turn["provider_specific_fields"] == {"thinking_blocks": turn["thinking_blocks"]}
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_an_invented_name_is_replayed_in_a_form_that_the_provider_takes(format):
+    replayed = json.dumps(messages(format, OUTCOMES[1], calls=[("x", "multi_tool_use.parallel", {})]))
+    assert ("multi_tool_use.parallel" if format == "gemini" else "multi_tool_use_parallel") in replayed
+
+
+def test_a_local_tool_keeps_the_name_that_its_caller_declared():
+    turn = read_events("openai-chat", *stream("openai-chat", ("x", "ui.ask", {}))).turn
+    assert turn.summary([])["messages"][0]["tool_calls"][0]["function"]["name"] == "ui.ask"
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_an_image_is_passed_on_where_the_provider_takes_it(format):
     blocks = [{"type": "text", "text": "A chart"}, {"type": "image", "mimeType": "image/png", "data": "UE5HIQ=="}]

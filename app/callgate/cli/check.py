@@ -42,7 +42,7 @@ def check(path: Path, *, offline: bool) -> Report:
 async def _reach(registry: Registry) -> Report:
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(registry.close)
-        await registry.start()
+        await registry.start(imported_only=True)
         return _report(registry, offline=False)
 
 
@@ -61,5 +61,6 @@ def _report(registry: Registry, *, offline: bool) -> Report:
         report.backends.append({"name": name, "type": section.type, "tools": counts[name]} | state)
     report.tools = [lint.facts_of(tool) for tool in tools]
     report.warnings = list(lint.warn(registry, is_complete=all(backend["listed"] for backend in report.backends)))
+    report.warnings += lint.provider_warnings(registry)
     report.advice = lint.advise(config, tools)
     return report

@@ -24,6 +24,8 @@ _BACKENDS = {  # imported when used: the MCP SDK alone takes a second
 
 
 class Registry:
+    """Owns the backends, and keeps their tools current as imported ones come and change."""
+
     def __init__(self, config: Config) -> None:
         """Reaches no backend. Raises `ConfigError`."""
         self.config = config
@@ -40,9 +42,14 @@ class Registry:
             self._load(name)
         self._verify(reached=False)
 
-    async def start(self) -> None:
-        """Try each imported backend once; those that are down are added later. Raises `ConfigError`."""
-        starts = (backend.start(partial(self._load, name)) for name, backend in self.backends.items())
+    async def start(self, *, imported_only: bool = False) -> None:
+        """Try each backend once; those that are down are added later. Raises `ConfigError`.
+
+        `imported_only` is for listing the tools without serving them, which needs no Python backend's lifespan.
+        """
+        sections = self.config.backends
+        names = [name for name in sections if isinstance(sections[name], ImportedConfig) or not imported_only]
+        starts = (self.backends[name].start(partial(self._load, name)) for name in names)
         for raised in await asyncio.gather(*starts, return_exceptions=True):
             if raised is not None:
                 raise raised

@@ -1,6 +1,7 @@
 """A tool: a backend's operation, with its policy and limits."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 from callgate.backends.base import Operation, Send
@@ -9,7 +10,8 @@ from callgate.config.backends import HttpConfig, ImportedConfig, OpenApiConfig
 from callgate.config.policy import resolve
 from callgate.config.template import Template
 from callgate.registry.binding import Binding
-from callgate.registry.validation import Validator, read_arguments
+from callgate.registry.schemas.publishing import Published
+from callgate.registry.validation import ArgumentSchema
 
 
 class UnfitTool(ValueError):
@@ -21,6 +23,8 @@ class UnfitTool(ValueError):
 
 
 class Tool:
+    """What the dispatcher knows of one tool. A call goes through `read_arguments`, `bind` and `prepare`."""
+
     def __init__(self, operation: Operation, backend: str, config: Config) -> None:
         section = config.backends[backend]
         self.name = operation.name
@@ -45,7 +49,7 @@ class Tool:
             raise UnfitTool("backend_dedupes", "works only on http and openapi backends. Set it to false here")
         schema = {"type": "object"} | operation.input_schema
         try:
-            self._validator = Validator(schema)
+            self._arguments = ArgumentSchema(schema, policy.bind, coerces=policy.coerce_arguments)
         except ValueError as error:
             raise UnfitTool("input_schema", f"is not a usable JSON Schema: {error}. Correct it there") from error
         if "object" not in schema["type"]:
@@ -53,20 +57,25 @@ class Tool:
         self._binding = Binding(policy.bind, schema)
         self._prepare = operation.prepare
         self.input_schema = self._binding.schema
-        """The schema that the model sees."""
+        """The schema as it was written, without the arguments that `bind` fills."""
         self._check_names(schema)
 
     def read_arguments(self, arguments: Any) -> dict[str, Any]:
-        """A call's arguments as an object, ready for `bind`. Raises `Refused`."""
-        return read_arguments(arguments)
+        """A call's arguments as an object, with published names mapped back and values coerced. Raises `Refused`."""
+        return self._arguments.read(arguments)
 
     def bind(self, arguments: dict[str, Any], context: Mapping[str, str]) -> dict[str, Any]:
         return self._binding.apply(arguments, context)
 
     def prepare(self, arguments: dict[str, Any], context: Mapping[str, str]) -> Send:
         """Validate bound arguments and make them ready to send. Raises `Refused`."""
-        self._validator.check(arguments)
+        self._arguments.check(arguments)
         return self._prepare(arguments, context)
+
+    @cached_property
+    def published(self) -> Published:
+        """The description and the schema in a form that every provider takes."""
+        return self._arguments.publish(self.description)
 
     def describe(self) -> dict[str, Any]:
         policy = self.policy

@@ -1,6 +1,8 @@
-"""Reading a call's arguments and checking them against a JSON Schema."""
+"""A call's arguments and its tool's schema: reading them as models write them, and validating them."""
 
-from functools import partial
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -9,13 +11,77 @@ from jsonpointer import escape
 
 from callgate import jsonio
 from callgate.model import Kind, Refused
+from callgate.registry.binding import Binding
+from callgate.registry.schemas.coercion import coerce
+from callgate.registry.schemas.dialects import Schema, upgrade
+from callgate.registry.schemas.faults import abbreviate, find_faults
+from callgate.registry.schemas.names import Renamer, published_names
+from callgate.registry.schemas.patterns import compile_backtracking, compile_linear, with_compilable_patterns
+from callgate.registry.schemas.publishing import Published, publish
+from callgate.registry.schemas.subschemas import Check, Graph
 
 _MAX_FAULTS = 20
-_MAX_FAULT_CHARS = 300
-_compile = partial(jsonschema_rs.validator_for, offline=True, validate_formats=False)
 
 
-def read_arguments(arguments: Any) -> dict[str, Any]:
+class ArgumentSchema:
+    """A tool's schema, and what follows from it.
+
+    Only the validator is made at once, as an import may bring thousands of tools that are never called.
+    """
+
+    def __init__(self, schema: Schema, bind: Mapping[str, str], *, coerces: bool) -> None:
+        """Raises ValueError for a schema that cannot be used."""
+        self._schema = schema
+        self._bind = bind
+        self._coerces = coerces
+        self._is_valid = _compile(schema)
+
+    def read(self, sent: Any) -> dict[str, Any]:
+        """The arguments as an object, with their own names and types. Reading them again changes nothing."""
+        arguments = _as_object(sent)
+        if self._names:
+            arguments = self._renamer.restore(arguments, self._whole.root)
+        if self._coerces and not self._is_valid_unbound(arguments):
+            converted = coerce(arguments, self._unbound.root, self._renamer)
+            return arguments if converted is arguments else _as_object(converted)
+        return arguments
+
+    def check(self, arguments: dict[str, Any]) -> None:
+        """Raises `Refused`, naming the first faults."""
+        if self._is_valid(arguments):
+            return
+        faults = list(islice(find_faults(self._whole.root, arguments), _MAX_FAULTS + 1))
+        faults[_MAX_FAULTS:] = ["and more"] * (len(faults) > _MAX_FAULTS)
+        message = "; ".join(faults)
+        aliases = [f"{name!r} is listed as {alias!r}" for name, alias in self._names.items() if name in message]
+        raise Refused(Kind.SCHEMA, f"Invalid arguments. {message}" + (f" ({', '.join(aliases)})" if aliases else ""))
+
+    def publish(self, description: str) -> Published:
+        return publish(description, self._unbound.schema, self._names)
+
+    @cached_property
+    def _whole(self) -> Graph:
+        return Graph(upgrade(self._schema))
+
+    @cached_property
+    def _unbound(self) -> Graph:
+        """Without the arguments that `bind` fills, which a model neither sees nor sends."""
+        return Graph(Binding(self._bind, self._whole.schema).schema) if self._bind else self._whole
+
+    @cached_property
+    def _is_valid_unbound(self) -> Check:
+        return self._unbound.root.accepts if self._bind else self._is_valid
+
+    @cached_property
+    def _names(self) -> dict[str, str]:
+        return published_names(self._whole.schema)
+
+    @cached_property
+    def _renamer(self) -> Renamer:
+        return Renamer(self._names)
+
+
+def _as_object(arguments: Any) -> dict[str, Any]:
     if arguments is None or arguments == "":
         return {}
     try:
@@ -32,33 +98,17 @@ def read_arguments(arguments: Any) -> dict[str, Any]:
     return arguments
 
 
-class Validator:
-    def __init__(self, schema: dict[str, Any]) -> None:
-        """Raises ValueError for a schema that cannot be used. A `$ref` fetches nothing, and `format` is only a hint."""
-        try:
-            self._validator = _compile(schema, pattern_options=jsonschema_rs.RegexOptions())
-        except (ValueError, jsonschema_rs.ReferencingError):
-            self._validator = _with_backtracking(schema)
-
-    def check(self, arguments: dict[str, Any]) -> None:
-        if self._validator.is_valid(arguments):
-            return
-        faults = [_describe(fault) for fault in islice(self._validator.iter_errors(arguments), _MAX_FAULTS + 1)]
-        faults[_MAX_FAULTS:] = ["and more"] * (len(faults) > _MAX_FAULTS)
-        raise Refused(Kind.SCHEMA, f"Invalid arguments. {'; '.join(faults)}")
-
-
-def _with_backtracking(schema: dict[str, Any]) -> jsonschema_rs.Validator:
-    """Patterns with lookaround need an engine that is bounded rather than linear."""
+def _compile(schema: Schema) -> Check:
+    """As it is written if that works. Otherwise it may mix drafts, or have a pattern that is too large."""
+    for compile_schema in (compile_linear, compile_backtracking):
+        with suppress(ValueError, jsonschema_rs.ReferencingError):
+            return compile_schema(schema).is_valid
     try:
-        return _compile(schema, pattern_options=jsonschema_rs.FancyRegexOptions())
+        return compile_backtracking(with_compilable_patterns(upgrade(schema))).is_valid
     except jsonschema_rs.ValidationError as error:
-        raise ValueError(_describe(error)) from error
+        place = "/".join(escape(str(step)) for step in error.instance_path)
+        raise ValueError(abbreviate(f"/{place}: {error.message}")) from error
     except jsonschema_rs.ReferencingError as error:
         raise ValueError(str(error)) from error
-
-
-def _describe(fault: jsonschema_rs.ValidationError) -> str:
-    text = f"/{'/'.join(escape(str(step)) for step in fault.instance_path)}: {fault.message}"
-    half = _MAX_FAULT_CHARS // 2  # the place comes first and the cause last; a long value lies between them
-    return text if len(text) <= _MAX_FAULT_CHARS else f"{text[:half]}…{text[-half:]}"
+    except (TypeError, AttributeError, RecursionError) as error:
+        raise ValueError("one of its keywords has a value of the wrong type") from error

@@ -2,7 +2,7 @@
 
 import base64
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from starlette.datastructures import Headers
@@ -20,8 +20,13 @@ def check_routing(headers: Headers, message: Message) -> None:
         _check(headers, "Mcp-Name", name)
 
 
-def check_arguments(headers: Headers, schema: dict[str, Any], arguments: Any) -> None:
-    for name, value in _marked(schema, arguments):
+def check_arguments(headers: Headers, schemas: Iterable[dict[str, Any]], arguments: Any) -> None:
+    """`schemas` are a tool's published and original ones, as an argument may come under its name in either."""
+    marked: dict[str, Any] = {}
+    for name, value in (found for schema in schemas for found in _marked(schema, arguments)):
+        if marked.get(name) is None:
+            marked[name] = value
+    for name, value in marked.items():
         _check(headers, f"Mcp-Param-{name}", value if isinstance(value, str | int | float) else None)
 
 

@@ -66,7 +66,7 @@ async def _call(request: Request, message: Message) -> Response:
     gateway, caller, call = gateway_of(request), _caller(request, message), tools.call_of(message)
     tool = gateway.registry.visible_to(caller.client).get(call.name)
     if tool and message.is_modern:
-        mirrors.check_arguments(request.headers, tool.input_schema, call.arguments)
+        mirrors.check_arguments(request.headers, (tool.published.schema, tool.input_schema), call.arguments)
     batch = gateway.dispatcher.open(gateway.snapshot, caller, Options(), [call])
     batch.close()
     answering = spawn(_answer(message, tool, batch))

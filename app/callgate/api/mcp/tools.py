@@ -19,8 +19,8 @@ _MAX_ID_CHARS = 200
 def describe(tool: Tool, message: Message) -> dict[str, Any]:
     described = {
         "name": tool.name,
-        "description": tool.description,
-        "inputSchema": _listable(tool.input_schema),
+        "description": tool.published.description,
+        "inputSchema": tool.published.schema,
         "annotations": {"readOnlyHint": tool.policy.read_only, "idempotentHint": tool.policy.idempotent},
     }
     # A result that is cut has no `structuredContent`, and a client refuses that from a tool with an output schema.

@@ -1,10 +1,11 @@
 """What is worth knowing about a configuration, but has no one fix."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from callgate.model import Identity
 from callgate.registry.lint.facts import definition_bytes
 from callgate.registry.registry import Registry
+from callgate.registry.tool import Tool
 
 _BYTES_A_TOKEN = 4
 _LARGE_TOOL_TOKENS = 4_000
@@ -20,9 +21,7 @@ def warn(registry: Registry, *, is_complete: bool) -> Iterator[str]:
                 f"The schema of `{name}` is too large for a model's context: about {size:,} tokens of every request. "
                 "Give it a smaller `input_schema` or `description`, or leave it out."
             )
-    clients = registry.config.clients or {}
-    for client in [Identity(name, section.tools) for name, section in clients.items()] or [Identity()]:
-        visible, whose = registry.visible_to(client), f" of client `{client.name}`" if clients else ""
+    for client, visible, whose in lists_of_tools(registry):
         if (size := sum(tokens[name] for name in visible)) > _LARGE_LIST_TOKENS:
             yield (
                 f"The list of tools{whose} is too large for a model's context: about {size:,} tokens of every request. "
@@ -32,3 +31,10 @@ def warn(registry: Registry, *, is_complete: bool) -> Iterator[str]:
             yield f"The patterns in `tools`{whose} match no tool, so it can call nothing."
     if unset := registry.config.source.unset:
         yield f"Stand-ins took the place of variables that are not set: {', '.join(sorted(unset))}."
+
+
+def lists_of_tools(registry: Registry) -> Iterator[tuple[Identity, Mapping[str, Tool], str]]:
+    """Each client, the tools that it sees, and the words that name it in a warning."""
+    clients = registry.config.clients or {}
+    for client in [Identity(name, section.tools) for name, section in clients.items()] or [Identity()]:
+        yield client, registry.visible_to(client), f" of client `{client.name}`" if clients else ""
