@@ -60,7 +60,7 @@ class Answer:
             return cls(json=result)
         structure = json.loads(result)
         members = list(structure.values()) if isinstance(structure, dict) else None
-        if members == [blocks] or (texts and members == [prose]):
+        if members == [blocks] or (texts and members in ([], [prose])):
             return cls(prose)  # servers wrap their content in an object, as `structuredContent` had to be one
         return cls("\n".join(_not_said_by(structure, texts)), result)
 

@@ -38,7 +38,11 @@ async def test_either_name_and_either_spelling_is_one_call_on_every_route(start,
     async with callgate.AsyncClient(gateway.url) as gate:
         turn = await gate.turn("anthropic", stream("anthropic", ("a", "find", {"filter_id": "7"})))
     assert [hit.arguments for hit in backend.hits] == [{"filter[id]": 7}]
-    assert (first["status"], second["_meta"]["callgate/call"]["replayed"], turn.results[0].replayed) == ("ok", True, True)
+    assert (first["status"], second["_meta"]["callgate/call"]["replayed"], turn.results[0].replayed) == (
+        "ok",
+        True,
+        True,
+    )
     assert turn.messages[0]["content"][-1]["input"] == {"filter_id": "7"}
 
 

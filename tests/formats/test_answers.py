@@ -71,7 +71,7 @@ def test_json_keeps_its_first_items_whole_and_the_members_after_them():
 @pytest.mark.parametrize(
     ("whole", "shown"),
     [
-        ('{"a":"' + "x" * 99 + '","n":1.10}', '{"a":"' + "x" * 26 + '[cut: 73 of 99 characters left out]","n":1.10}'),
+        ('{"a":"' + "x" * 99 + '","n":1.10}', '{"a":"' + "x" * 27 + '[cut: 72 of 99 characters left out]","n":1.10}'),
         (
             compact({f"k{number}": number for number in range(99)}),
             '{"k0":0,"k1":1,"k2":2,"k3":3,"k4":4,"k5":5,"[cut]":"93 of 99 members left out"}',

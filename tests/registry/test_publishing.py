@@ -29,7 +29,7 @@ def check_rules(schema):
         assert "array" not in node.get("type", ()) or isinstance(node["items"], dict)
         assert all(re.fullmatch(r"[a-zA-Z0-9_.-]{1,64}", name) for name in node.get("properties", ()))
         assert "$ref" not in node or resolve(schema, node["$ref"]) is not None
-        assert not re.search(r"\(\?<?[=!]", re.compile(node.get("pattern", "")).pattern)
+        assert not re.search(r"(?<!\\)\(\?<?[=!]", re.compile(node.get("pattern", "")).pattern)
 
 
 def tool_of(schema, **policy):
