@@ -1,17 +1,15 @@
 """The text that a model is shown of a result, and how a long one is cut."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import callgate
+from callgate.client.truncation import cut
 from callgate.formats.answers import ImageRules, answer_of
 from callgate.model import Outcome
-from callgate.truncation import cut
 
 DATA = "iVBORw0KGgoAAAANSUhEUgAAAAE="
 IMAGE = {"type": "image", "mimeType": "image/png", "data": DATA}
@@ -96,8 +94,3 @@ def test_json_never_passes_its_limit_and_stays_valid(value, limit):
     assert len(shown) <= limit
     if limit >= len('"[cut]"'):
         assert json.loads(shown) == value or "[cut" in shown
-
-
-def test_the_shared_modules_need_only_the_standard_library():
-    code = "import sys; sys.path[:] = [p for p in sys.path if 'site-packages' not in p]; import callgate.answers"
-    subprocess.run([sys.executable, "-c", code], check=True)

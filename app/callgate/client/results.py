@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
-from callgate.answers import Answer
+from callgate.client.answers import Answer
 
 Json = dict[str, Any]
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from callgate.answers import Answer
+from callgate.client.answers import Answer
 from callgate.formats.blocks import Block, BlockReader
 from callgate.formats.reader import Draft
 from callgate.formats.values import Growing, Json, identifier, member, objects, stated

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from callgate.answers import Answer
+from callgate.client.answers import Answer
 from callgate.formats.answers import ImageRules
 from callgate.formats.blocks import Block, BlockReader
 from callgate.formats.reader import Draft

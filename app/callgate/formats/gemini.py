@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from callgate.answers import Answer
+from callgate.client.answers import Answer
 from callgate.formats.answers import NO_IMAGES, ImageRules
 from callgate.formats.partial_args import PartialArgs
 from callgate.formats.reader import Draft, Reader

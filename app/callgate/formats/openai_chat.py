@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from callgate.answers import Answer
+from callgate.client.answers import Answer
 from callgate.formats.answers import NO_IMAGES
 from callgate.formats.arguments import Arguments
 from callgate.formats.chat_calls import Entry, Router, ThinkingBlocks, signatures

@@ -3,7 +3,7 @@
 from collections import defaultdict, deque
 from collections.abc import Sequence
 
-from callgate.answers import Answer
+from callgate.client.answers import Answer
 from callgate.formats.arguments import Arguments
 from callgate.formats.reader import Draft, Reader
 from callgate.formats.response_items import ARGUMENTS, FOR_THE_CALLER, Item

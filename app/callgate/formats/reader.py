@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from callgate import jsonio
-from callgate.answers import Answer
+from callgate.client.answers import Answer
 from callgate.formats.answers import ImageRules
 from callgate.formats.arguments import Arguments, Unfinished
 from callgate.formats.values import Json, TooLarge, WrongShape, portable

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-from callgate.answers import Answer
+from callgate.client.answers import Answer
 from callgate.formats.reader import Draft
 from callgate.formats.values import Json, stated
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
 
-from callgate.answers import Answer
+from callgate.client.answers import Answer
 from callgate.formats.answers import Room, answer_of, shorten
 from callgate.formats.catalogue import FORMATS, Format
 from callgate.formats.framing import JsonLines, framing_for

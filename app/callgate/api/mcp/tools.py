@@ -4,9 +4,9 @@ import json
 from typing import Any
 
 from callgate import jsonio
-from callgate.answers import media_of
 from callgate.api.mcp.messages import Code, Fault, Message
 from callgate.backends.mcp import KEY_META
+from callgate.client.answers import media_of
 from callgate.formats.answers import answer_of
 from callgate.formats.values import portable
 from callgate.model import Call, Kind, Outcome, Result

@@ -10,14 +10,13 @@ from typing import Any, NamedTuple
 
 from callgate import jsonio
 from callgate.registry.schemas.dialects import DEFINITIONS, Schema, as_object, map_subschemas, resolve
+from callgate.registry.schemas.faults import abbreviate
 from callgate.registry.schemas.names import plain_name
 from callgate.registry.schemas.patterns import is_portable
 from callgate.registry.schemas.subschemas import own_property_names, type_names
-from callgate.truncation import cut
 
 _UNIONS = {"anyOf": "at least one", "oneOf": "exactly one"}
 _REFUSED_AT_THE_ROOT = {"$ref", "allOf", *_UNIONS, "const", "enum", "not"}
-_MAX_QUOTED_CHARS = 300
 
 
 class Published(NamedTuple):
@@ -198,7 +197,7 @@ def _summary(schema: Any) -> str:
 
 
 def _quoted(value: Any) -> str:
-    return cut(jsonio.dumps(value).decode(), _MAX_QUOTED_CHARS)
+    return abbreviate(jsonio.dumps(value).decode())
 
 
 def _say(schema: Schema, rule: str) -> None:

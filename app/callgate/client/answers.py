@@ -1,7 +1,7 @@
 """A call's result as a model is shown it: text of a bounded length, and images.
 
-Turns, `/mcp` and the client's `text` all use this, so a model reads the same on every route. The client is why it
-needs only the standard library.
+Turns, `/mcp` and the client's `text` all use this, so a model reads the same on every route. It is part of the
+client because that must work without the server, and it needs only the standard library.
 """
 
 import base64
@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
-from callgate.truncation import cut, share
+from callgate.client.truncation import cut, share
 
 Block = dict[str, Any]
 """An MCP content block."""

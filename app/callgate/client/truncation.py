@@ -1,7 +1,4 @@
-"""Cutting a text to a length, saying what was left out. JSON is cut by its structure, so that it stays valid.
-
-The client uses this too, so it needs only the standard library.
-"""
+"""Cutting a text to a length, saying what was left out. JSON is cut by its structure, so that it stays valid."""
 
 import contextlib
 import json
