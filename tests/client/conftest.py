@@ -1,6 +1,7 @@
 import asyncio
 import os
 
+import httpx
 import pytest
 
 import callgate
@@ -59,7 +60,9 @@ class Threaded:
 
 @pytest.fixture(params=["blocking", "async"])
 def connect(request, stack):
-    def connect(*arguments, **settings):
+    def connect(*arguments, http_settings=None, **settings):
+        if http_settings:
+            settings["http"] = (httpx.Client if request.param == "blocking" else httpx.AsyncClient)(**http_settings)
         if request.param == "blocking":
             return Threaded(stack.enter_context(callgate.Client(*arguments, **settings)))
         client = callgate.AsyncClient(*arguments, **settings)

@@ -1,14 +1,17 @@
 """The client behind a balancer, while connections are cut and workers drain or die."""
 
 import asyncio
+import json
+import signal
 
 import pytest
 
 import callgate
 from tests.client.conftest import TOOLS
+from tests.faults.checks import cancel
 from tests.formats.providers import stream
 from tests.support.gateways import call
-from tests.support.system import free_port
+from tests.support.system import eventually, free_port
 
 
 class Balancer:
@@ -176,3 +179,71 @@ async def test_a_turn_whose_upload_is_cut_is_sent_again_from_its_start(pair, bac
     turn = await connect(balancer.url).turn("anthropic", model(), on_event=shown.append)
     assert [(result.ok, result.replayed) for result in turn.results] == [(True, True), (True, False)]
     assert (backend.tags, shown, turn.error) == (["r", "w"], events, None)
+
+
+@pytest.fixture
+def start_doomed(start, start_process, on_redis, backend, balance):
+    """A worker process that gets the first connection, a worker that gets all others, and their balancer."""
+
+    async def start_doomed():
+        tools = TOOLS | {"pay": {"after": ["read"]}}
+        config = {"backends": backend.config(tools), "lease_ms": 600, **on_redis}
+        doomed, survivor = await start_process(**config), await start(**config)
+        return doomed, survivor, await balance(doomed, survivor)
+
+    return start_doomed
+
+
+async def test_a_write_that_a_stalled_worker_may_yet_run_is_not_called_not_run(start_doomed, backend, connect):
+    stalled, _, balancer = await start_doomed()
+    calls = [call("check", "read", ["hold", 400]), call("pay", "pay")]
+    batch = await connect(balancer.url).batch(calls, resumable=False)
+    await backend.reached("check")
+    stalled.signal(signal.SIGSTOP)
+    balancer.cut()
+    _, pay = await batch.wait()
+    assert (pay.error.kind, pay.error.may_have_run, backend.count("pay")) == ("dependency_failed", True, 0)
+
+    backend.release()
+    stalled.signal(signal.SIGCONT)
+    await backend.reached("pay")
+
+
+async def test_a_turn_tells_the_model_of_a_write_that_a_stalled_worker_may_yet_run(start_doomed, backend, connect):
+    stalled, _, balancer = await start_doomed()
+    events = stream("anthropic", ("check", "read", {"script": ["hold", 400]}), ("pay", "pay", {"tag": "pay"}))
+    accepted = []
+    gate = connect(balancer.url, listener=accepted.append)
+    running = asyncio.create_task(gate.turn("anthropic", iter(events), resumable=False))
+    await eventually(lambda: accepted and backend.count())
+    stalled.signal(signal.SIGSTOP)
+    balancer.cut()
+    turn = await running
+    assert "pay" in [result.id for result in turn.uncertain]
+    assert turn.messages[-1]["content"][1]["content"].startswith("Error (dependency_failed, and the call may have")
+
+
+async def test_a_killed_workers_batch_that_another_caller_cancels_is_not_sent_again(start_doomed, backend, connect):
+    doomed, survivor, balancer = await start_doomed()
+    batch = await connect(balancer.url).batch([call("a", "read", ["hold", "ok"]), call("b", depends_on=["a"])])
+    await backend.reached("a")
+    doomed.signal(signal.SIGSTOP)
+    assert (await cancel(survivor, batch.id)).status_code == 202
+    doomed.kill()
+    assert [result.error.kind for result in await batch.wait()] == ["cancelled", "cancelled"]
+    assert (backend.tags, balancer.sent.count(b"POST /v1/batches ")) == (["a"], 1)
+
+
+async def test_a_killed_workers_turn_that_is_cancelled_still_has_its_messages(start_doomed, backend, connect):
+    doomed, survivor, balancer = await start_doomed()
+    events, heard = stream("openai-chat", ("a", "write", {"tag": "a"}), ("b", "write", {"script": "hold"})), []
+    running = asyncio.create_task(connect(balancer.url, listener=heard.append).turn("openai-chat", iter(events)))
+    await eventually(lambda: len(heard) == 2 and backend.count() == 2)
+    doomed.signal(signal.SIGSTOP)
+    assert (await cancel(survivor, heard[0].data["batch_id"])).status_code == 202
+    doomed.kill()
+    turn = await running
+    assert (turn.error.kind, [result.id for result in turn.uncertain]) == ("cancelled", ["b"])
+    assert json.loads(turn.messages[1]["content"]) == {"tag": "a", "n": 1}
+    assert turn.messages[2]["content"].startswith("Error (cancelled, and the call may have taken effect)")
+    assert balancer.sent.count(b"POST /v1/turns") == 1

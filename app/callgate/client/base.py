@@ -20,11 +20,13 @@ if TYPE_CHECKING:
 Http = TypeVar("Http", httpx.Client, httpx.AsyncClient)
 
 _DEFAULT_URL = "http://127.0.0.1:8080"
-_TIMEOUT = httpx.Timeout(25, connect=5)  # a live gateway says something every 10 s
+_TIMEOUT = httpx.Timeout(25, connect=5)  # a quiet stream carries a comment every 10 s
 _LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=20, keepalive_expiry=4)
 
 
 class BatchOptions(TypedDict, total=False):
+    """The keywords of `batch`: the request's `Idempotency-Key`, and the options of the HTTP API."""
+
     idempotency_key: str | None
     max_concurrency: int | None
     budget: int | None
@@ -34,11 +36,15 @@ class BatchOptions(TypedDict, total=False):
 
 
 class TurnOptions(BatchOptions, total=False):
+    """The keywords of `turn`."""
+
     max_result_chars: int
     max_turn_chars: int
 
 
 class BaseClient(Generic[Http]):
+    """The part of `Client` and `AsyncClient` that does no I/O."""
+
     _http_type: type[Http]
 
     def __init__(

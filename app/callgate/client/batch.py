@@ -1,20 +1,27 @@
 """A listed batch, whose results reach the caller as they come, each once however often the batch is sent."""
 
 import json
+import re
 from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import httpx
+
 from callgate.client.exchange import Exchange, Gateway
-from callgate.client.following import Following
+from callgate.client.history import reconcile
+from callgate.client.resending import CANCELLED, ResendingExchange
 from callgate.client.results import Json, Result
 
 _PROVISIONAL = {"outcome_unknown", "cancelled"}
-"""A lost worker's calls are answered so, and a resend may yet do better. Only `done` tells."""
-_WITHDRAWN = {"arguments": "withdrawn: its failure was already reported"}
+"""A lost worker's calls get these kinds, and a resend may yet finish them. So they are held back until the end."""
+_SKIP_REFUSED = re.compile(r"calls\[\d+\]\.skip: is not a known field")
+_UNREADABLE_ARGUMENTS = "withdrawn: its failure was already reported"
 
 
-class BatchExchange(Following):
+class BatchExchange(ResendingExchange):
+    """The state behind a `Batch` or an `AsyncBatch`."""
+
     def __init__(
         self,
         gateway: Gateway,
@@ -24,41 +31,79 @@ class BatchExchange(Following):
         options: Json,
     ) -> None:
         super().__init__(gateway, "/v1/batches", context, key, options)
-        self.fresh: deque[Result] = deque()
+        self.unread: deque[Result] = deque()
         """Final results that the caller has yet to see."""
         self._final: dict[int, Result] = {}
         self._calls = [{"id": str(index), **call} for index, call in enumerate(calls)]
+        self._gateway_knows_skip = True
 
     @property
     def results(self) -> list[Result]:
         return [self._final[index] for index in sorted(self._final)]
 
-    def goes_on(self, has_stepped: bool) -> bool:
-        """A stream that was broken by an earlier exception must not pass for one that has ended."""
-        if not has_stepped and not self.is_over:
+    def check_ended(self) -> None:
+        """For when the stream has no more steps: one that an earlier exception broke must not look finished."""
+        if not self.is_over:
             raise self._unreachable("this batch's stream was given up")
-        return has_stepped
 
     def cancellation(self) -> Exchange:
-        return Exchange(self._gateway, "POST", f"/v1/batches/{self.batch_id}/cancel")
+        return _Cancellation(self._gateway, self)
 
     def _post(self, options: Json) -> Json:
-        # A failure frees its key, so a resend would run a call that the caller believes has failed. With unreadable
-        # arguments it fails again instead, and still takes down the calls that depend on it.
-        failed = {index for index, result in self._final.items() if result.error}
-        calls = [call | _WITHDRAWN if index in failed else call for index, call in enumerate(self._calls)]
+        calls = [self._as_sent(index, call) for index, call in enumerate(self._calls)]
         request = self._request("POST", "/v1/batches", headers=self._headers | {"Content-Type": "application/json"})
         return request | {"content": json.dumps({"calls": calls, **options}, separators=(",", ":"))}
 
-    def _answered(self, result: Result) -> None:
+    def _as_sent(self, index: int, call: Json) -> Json:
+        """A failure frees its key, so a resend must skip a call whose failure the caller has been told of."""
+        if index in self._final and not self._final[index].ok:
+            call = call | {"skip": True}
+        if self._gateway_knows_skip:
+            return call
+        # Release 0.1.0 has no `skip`. Unreadable arguments also keep the call from running, and fail its dependants.
+        fields = {name: value for name, value in call.items() if name != "skip"}
+        return fields | {"arguments": _UNREADABLE_ARGUMENTS} if call.get("skip") else fields
+
+    def _adapt_to_refusal(self) -> bool:
+        is_resend = bool(self._tries)
+        if not (is_resend and self._gateway_knows_skip and _SKIP_REFUSED.search(self._refusal().detail)):
+            return False
+        self._gateway_knows_skip = False
+        return True
+
+    def _on_result(self, result: Result) -> None:
         if not (result.error and result.error.kind in _PROVISIONAL):
             self._deliver(result)
 
-    def _ended(self) -> None:
+    def _on_end(self) -> None:
+        for index, call in enumerate(self._calls):
+            if index not in self._results:  # the batch was cancelled, and its stream was lost before this result
+                self._results[index] = reconcile(Result(call["id"], index, call["name"], error=CANCELLED), self._tries)
         for result in self._results.values():
             self._deliver(result)
 
     def _deliver(self, result: Result) -> None:
         if result.index not in self._final:
             self._final[result.index] = result
-            self.fresh.append(result)
+            self.unread.append(result)
+
+
+class _Cancellation(Exchange):
+    """Cancels a batch. If a resend gives the batch a new id meanwhile, it cancels that one too."""
+
+    def __init__(self, gateway: Gateway, batch: BatchExchange) -> None:
+        super().__init__(gateway, "POST", "")
+        self._batch = batch
+        self._batch_id = ""
+
+    def request(self) -> Json:
+        self._batch_id = self._batch.batch_id
+        return self._request("POST", f"/v1/batches/{self._batch_id}/cancel")
+
+    def end(self, error: httpx.TransportError | None = None) -> None:
+        super().end(error)
+        if self.is_over:
+            self._batch.is_cancelled = True
+            if self._batch.is_posting or self._batch.batch_id != self._batch_id:
+                self.is_over = False
+                self._try_again("the batch was being sent again, and that could not be cancelled")

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 
 class Client(BaseClient[httpx.Client]):
+    """Sends calls and model turns to a gateway, and resumes or resends them after a fault. Threads may share one."""
+
     _http_type = httpx.Client
 
     def tools(self, format: "Format | None" = None) -> list[Any]:
@@ -70,7 +72,7 @@ class Batch:
     def __init__(self, http: httpx.Client, exchange: BatchExchange) -> None:
         self._http = http
         self._exchange = exchange
-        self._steps = _carry(http, exchange)
+        self._steps = _drive(http, exchange)
         self._advance()
 
     @property
@@ -79,9 +81,9 @@ class Batch:
         return self._exchange.batch_id
 
     def __iter__(self) -> Iterator[Result]:
-        while self._exchange.fresh or self._advance():
-            if self._exchange.fresh:
-                yield self._exchange.fresh.popleft()
+        while self._exchange.unread or self._advance():
+            if self._exchange.unread:
+                yield self._exchange.unread.popleft()
 
     def wait(self) -> list[Result]:
         """Every call's result, in call order."""
@@ -92,18 +94,23 @@ class Batch:
     def cancel(self) -> None:
         """Have the open calls answered `cancelled`. A running write is left to finish."""
         _finish(self._http, self._exchange.cancellation())
-        self._exchange.is_cancelled = True
 
     def _advance(self) -> bool:
-        return self._exchange.goes_on(next(self._steps, False))
+        """Read on. Returns False once there is nothing more to read."""
+        if not (has_stepped := next(self._steps, False)):
+            self._exchange.check_ended()
+        return has_stepped
 
 
-def _carry(http: httpx.Client, exchange: Exchange) -> Iterator[bool]:
-    """Takes a step for each chunk of a good response."""
+def _drive(http: httpx.Client, exchange: Exchange) -> Iterator[bool]:
+    """Do an exchange's I/O. Yields whenever the caller may have a new result."""
     while not exchange.is_over:
         time.sleep(exchange.pause_s)
+        if not (request := exchange.request()):
+            yield True
+            return
         try:
-            with http.stream(**exchange.request()) as response:
+            with http.stream(**request) as response:
                 exchange.begin(response)
                 for chunk in response.iter_bytes():
                     if exchange.feed(chunk):
@@ -115,5 +122,5 @@ def _carry(http: httpx.Client, exchange: Exchange) -> Iterator[bool]:
 
 
 def _finish(http: httpx.Client, exchange: Exchange) -> None:
-    for _ in _carry(http, exchange):
+    for _ in _drive(http, exchange):
         pass

@@ -67,10 +67,12 @@ class AsyncClient(BaseClient[httpx.AsyncClient]):
 
 
 class AsyncBatch:
+    """As `Batch`, awaited. Awaiting the batch itself returns once the gateway has accepted it."""
+
     def __init__(self, http: httpx.AsyncClient, exchange: BatchExchange) -> None:
         self._http = http
         self._exchange = exchange
-        self._steps = _carry(http, exchange)
+        self._steps = _drive(http, exchange)
         self._step: asyncio.Future[bool] | None = None
 
     @property
@@ -81,9 +83,9 @@ class AsyncBatch:
         return self._accepted().__await__()
 
     async def __aiter__(self) -> AsyncIterator[Result]:
-        while self._exchange.fresh or await self._advance():
-            if self._exchange.fresh:
-                yield self._exchange.fresh.popleft()
+        while self._exchange.unread or await self._advance():
+            if self._exchange.unread:
+                yield self._exchange.unread.popleft()
 
     async def wait(self) -> list[Result]:
         while await self._advance():
@@ -93,7 +95,6 @@ class AsyncBatch:
     async def cancel(self) -> None:
         await self._accepted()
         await _finish(self._http, self._exchange.cancellation())
-        self._exchange.is_cancelled = True
 
     async def _accepted(self) -> Self:
         if not self.id:
@@ -101,17 +102,26 @@ class AsyncBatch:
         return self
 
     async def _advance(self) -> bool:
-        """Tasks share a step, and one that times out on it leaves the stream open for the next."""
+        """Read on. Returns False once there is nothing more to read.
+
+        The read is a task that all waiting tasks share, so cancelling one of them does not close the stream.
+        """
         if self._step is None or self._step.done():
             self._step = asyncio.ensure_future(anext(self._steps, False))
-        return self._exchange.goes_on(await asyncio.shield(self._step))
+        if not (has_stepped := await asyncio.shield(self._step)):
+            self._exchange.check_ended()
+        return has_stepped
 
 
-async def _carry(http: httpx.AsyncClient, exchange: Exchange) -> AsyncIterator[bool]:
+async def _drive(http: httpx.AsyncClient, exchange: Exchange) -> AsyncIterator[bool]:
+    """Do an exchange's I/O. Yields whenever the caller may have a new result."""
     while not exchange.is_over:
         await asyncio.sleep(exchange.pause_s)
+        if not (request := exchange.request()):
+            yield True
+            return
         try:
-            async with http.stream(**exchange.request()) as response:
+            async with http.stream(**request) as response:
                 exchange.begin(response)
                 async for chunk in response.aiter_bytes():
                     if exchange.feed(chunk):
@@ -123,5 +133,5 @@ async def _carry(http: httpx.AsyncClient, exchange: Exchange) -> AsyncIterator[b
 
 
 async def _finish(http: httpx.AsyncClient, exchange: Exchange) -> None:
-    async for _ in _carry(http, exchange):
+    async for _ in _drive(http, exchange):
         pass

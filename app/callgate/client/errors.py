@@ -2,7 +2,7 @@
 
 
 class GatewayError(Exception):
-    pass
+    """The base of the errors that concern a whole request."""
 
 
 class RequestRefused(GatewayError):

@@ -8,6 +8,8 @@ from callgate.client.results import Json
 
 
 class Event(NamedTuple):
+    """One of the gateway's events. `id` is empty if the event is not stored."""
+
     name: str
     id: str
     data: Json
@@ -17,6 +19,8 @@ Listener = Callable[[Event], None]
 
 
 class EventReader:
+    """Parses one response's events from chunks that may end anywhere."""
+
     def __init__(self) -> None:
         self._partial: list[bytes] = []
         self._fields: dict[bytes, bytes] = {}

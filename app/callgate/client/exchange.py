@@ -1,4 +1,4 @@
-"""One request, and the further tries that it takes to get its answer. A client only carries the bytes."""
+"""One request, and the further tries that it takes to get its answer. The clients only do the I/O."""
 
 import json
 import random
@@ -12,14 +12,14 @@ from callgate.client.errors import GatewayUnreachable, RequestRefused
 from callgate.client.events import Listener
 from callgate.client.results import Json
 
-_TRY_AGAIN = {502, 503, 504}
+_RETRIED_STATUSES = {502, 503, 504}
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.05, 2.0
-_PATIENCE_WITH_NOBODY_S = 2.0  # a gateway that has never answered is more likely a wrong address than a restart
+_FIRST_CONTACT_S = 2.0  # a gateway that has never answered is more likely a wrong address than a restart
 
 
 @dataclass
 class Gateway:
-    """How to reach it. Clients made by `with_context` share this."""
+    """A gateway's address and the settings for reaching it. Clients made by `with_context` share one."""
 
     url: httpx.URL
     headers: dict[str, str] = field(repr=False)
@@ -29,6 +29,12 @@ class Gateway:
 
 
 class Exchange:
+    """The logic of one request, without I/O.
+
+    Until `is_over`, a client sleeps for `pause_s`, sends `request()`, and reports the response with `begin`, `feed`
+    and `end`.
+    """
+
     def __init__(self, gateway: Gateway, method: str, path: str, query: Json | None = None) -> None:
         self.pause_s = 0.0
         """To wait before the next request."""
@@ -38,28 +44,28 @@ class Exchange:
         self._target = method, path, query
         self._response = httpx.Response(500)
         self._body: list[bytes] = []
-        self._setbacks = 0
-        self._since = 0.0
+        self._failures = 0  # in a row
+        self._first_failure_at = 0.0
 
-    def request(self) -> Json:
-        """The arguments of `httpx.Client.stream`."""
+    def request(self) -> Json | None:
+        """The arguments of `httpx.Client.stream`, or None if the exchange has ended during the pause."""
         return self._request(*self._target)
 
     def begin(self, response: httpx.Response) -> None:
         self._response, self._body, self._gateway.has_answered = response, [], True
 
     def feed(self, chunk: bytes) -> bool:
-        """Whether the caller may have news."""
+        """Take a part of the body. Returns whether it may have brought the caller a result."""
         self._body.append(chunk)
         return False
 
     def end(self, error: httpx.TransportError | None = None) -> None:
         """The response has ended, or failed. Raises `GatewayError` unless there is an answer or a next try."""
-        if isinstance(error, httpx.LocalProtocolError):  # its own words would show the key
+        if isinstance(error, httpx.LocalProtocolError):  # httpx's message would show the key
             raise ValueError("the API key or the idempotency key holds a character that a header cannot") from None
         if error:
             self._try_again(f"{type(error).__name__}: {error}")
-        elif self._response.status_code in _TRY_AGAIN:
+        elif self._response.status_code in _RETRIED_STATUSES:
             asked = self._response.headers.get("retry-after", "")
             self._try_again(str(self._refusal()), int(asked) if asked.isdecimal() else 0)
         elif self._response.is_success:
@@ -86,12 +92,12 @@ class Exchange:
 
     def _try_again(self, cause: str, at_least_s: float = 0) -> None:
         gateway, now = self._gateway, time.monotonic()
-        self._since = self._since if self._setbacks else now
-        pause_s = max(at_least_s, min(_LONGEST_PAUSE_S, _FIRST_PAUSE_S * 2 ** min(self._setbacks, 10)))
-        patience_s = gateway.patience_s if gateway.has_answered else min(gateway.patience_s, _PATIENCE_WITH_NOBODY_S)
-        if now + pause_s > self._since + patience_s:
+        self._first_failure_at = self._first_failure_at if self._failures else now
+        pause_s = max(at_least_s, min(_LONGEST_PAUSE_S, _FIRST_PAUSE_S * 2 ** min(self._failures, 10)))
+        patience_s = gateway.patience_s if gateway.has_answered else min(gateway.patience_s, _FIRST_CONTACT_S)
+        if now + pause_s > self._first_failure_at + patience_s:
             raise self._unreachable(cause)
-        self._setbacks += 1
+        self._failures += 1
         self.pause_s = pause_s * random.uniform(1, 1.25)
 
     def _unreachable(self, cause: str) -> GatewayUnreachable:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from callgate.client.exchange import Gateway
-from callgate.client.following import Following
+from callgate.client.history import Try, reconcile
+from callgate.client.resending import CANCELLED, ResendingExchange
 from callgate.client.results import CallError, Json, Result, answer_of
 from callgate.client.upload import Upload
 
@@ -60,8 +61,8 @@ class Turn:
                 block.pop("status", None)  # only some models take it
 
 
-class TurnExchange(Following):
-    """Nothing reaches the caller before the end, so only the last try's results count."""
+class TurnExchange(ResendingExchange):
+    """The state behind one call of `turn`. Nothing reaches the caller before the last try has ended."""
 
     def __init__(
         self,
@@ -82,31 +83,57 @@ class TurnExchange(Following):
         """Raises what the provider's stream raised, which is the caller's to handle as it would without a gateway."""
         if self._upload.fault:
             raise self._upload.fault
-        done, results = self.done, [self._results[index] for index in sorted(self._results)]
-        if "messages" not in done:
+        done = self.done
+        if "messages" not in done and "error" in done:
             raise self._unreachable("each worker that took this turn was lost")
+        if "messages" not in done:  # it was cancelled, and its worker was lost before it could write them
+            done = self._rewrite({"error": vars(CANCELLED)}, self._tries)
+        elif self._corrected or ("error" in done and len(self._tries) > 1):
+            done = self._rewrite(done, self._tries[:-1])
         if self._format == "bedrock":
             decode_blobs(done["messages"])
-        uncertain = self._doubted.union(done["uncertain"])
+        results = [self._results[index] for index in sorted(self._results)]
         return Turn(
             self._format,
             self.batch_id,
             done["messages"],
             results,
-            [result for result in results if result.id in uncertain and not result.ok],
+            [result for result in results if self._is_uncertain(result)],
             done["pending"],
             done["unhandled"],
             done["stop_reason"],
             CallError.of(done["error"]) if "error" in done else None,
         )
 
-    def _post(self, options: Json) -> Json:
-        content_type = "application/x-ndjson" if self._upload.is_stream else "application/json"
-        request = self._request("POST", self._target[1], options, self._headers | {"Content-Type": content_type})
-        return request | {"content": self._content()}
+    def _rewrite(self, done: Json, other_tries: list[Try]) -> Json:
+        """`done`, with messages that tell of all the turn's calls as the client knows them.
 
-    def _can_resume(self) -> bool:
-        return self._upload.is_complete and super()._can_resume()
+        A try that was stopped during its upload has not read every call, but one of `other_tries` may have run it.
+        """
+        from callgate.client.messages import MessageWriter
+
+        writer = MessageWriter(self._format, self._upload.content_type, self._upload.recorded, self._options)
+        known = self._results.keys() | {call["index"] for call in done.get("pending", [])}
+        for call in (call for call in writer.calls if call.index not in known):
+            cause = done.get("error", {})
+            error = CallError("timeout", cause["message"]) if cause.get("kind") == "timeout" else CANCELLED
+            tries = [] if call.name in self._options["local"] else other_tries
+            self._results[call.index] = reconcile(Result(call.id, call.index, call.name, error=error), tries)
+            self._corrected.add(call.index)
+        return writer.summary(self._results.values()) | ({"error": done["error"]} if "error" in done else {})
+
+    def _is_uncertain(self, result: Result) -> bool:
+        """Only the gateway knows which tools write. Where it has not judged a result, any doubt counts."""
+        if not (result.error and result.error.may_have_run):
+            return False
+        return result.index in self._corrected or result.id in self.done.get("uncertain", [result.id])
+
+    def _post(self, options: Json) -> Json:
+        headers = self._headers | {"Content-Type": self._upload.content_type}
+        return self._request("POST", self._target[1], options, headers) | {"content": self._content()}
+
+    def _was_sent_whole(self) -> bool:
+        return self._upload.is_complete
 
 
 def decode_blobs(messages: list[Json]) -> None:

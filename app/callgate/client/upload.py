@@ -1,4 +1,4 @@
-"""What a provider's SDK gives, as the body of a turn. A stream is kept as it passes, so that it can be sent again."""
+"""What a provider's SDK gives, as the body of a turn. A stream is recorded, so that it can be sent again."""
 
 import asyncio
 import base64
@@ -19,6 +19,8 @@ _END = object()
 
 
 class Upload:
+    """The body of a turn. It reads the provider's stream once, and can give the body again for each try."""
+
     def __init__(self, format: str, source: Any, on_event: OnEvent | None) -> None:
         self.fault: Exception | None = None
         """What the provider's stream, or `on_event`, raised."""
@@ -29,47 +31,57 @@ class Upload:
         self._source = source.get("stream", source) if isinstance(source, Mapping) else source  # as boto3 wraps it
         self.is_stream = not (isinstance(self._source, Mapping) or hasattr(self._source, "model_dump"))
         if not self.is_stream:
-            self._keep(source)
+            self._record(source)
             self.is_complete = True
         elif isinstance(source, str | bytes) or not isinstance(self._source, Iterable | AsyncIterable):
             raise TypeError(f"a turn is a provider's response or its stream of events, not {type(source).__name__}")
 
+    @property
+    def content_type(self) -> str:
+        return "application/x-ndjson" if self.is_stream else "application/json"
+
+    @property
+    def recorded(self) -> bytes:
+        """The body so far."""
+        return b"".join(self._lines)
+
     def blocking(self) -> Callable[[], bytes | Iterator[bytes]]:
-        """What gives the body for each try."""
+        """A function that gives the body for each try."""
         events = iter(self._source)
 
         def lines() -> Iterator[bytes]:
-            yield b"".join(self._lines)
+            yield self.recorded
             while not self.is_complete:
                 try:
                     if (event := next(events, _END)) is not _END:
                         self._on_event(event)
-                    line = self._keep(event)
+                    line = self._record(event)
                 except Exception as fault:
-                    line = self._break_off(fault)
+                    line = self._abort(fault)
                 yield line
 
         return lines if self.is_stream else lambda: self._lines[0]
 
     def concurrent(self) -> Callable[[], bytes | AsyncIterator[bytes]]:
+        """As `blocking`, for asyncio."""
         source = self._source
-        events = aiter(source) if isinstance(source, AsyncIterable) else _off_the_loop(iter(source))
+        events = aiter(source) if isinstance(source, AsyncIterable) else _read_in_thread(iter(source))
 
         async def lines() -> AsyncIterator[bytes]:
-            yield b"".join(self._lines)
+            yield self.recorded
             while not self.is_complete:
                 try:
                     event = await anext(events, _END)
                     if event is not _END and inspect.isawaitable(shown := self._on_event(event)):
                         await shown
-                    line = self._keep(event)
+                    line = self._record(event)
                 except Exception as fault:
-                    line = self._break_off(fault)
+                    line = self._abort(fault)
                 yield line
 
         return lines if self.is_stream else lambda: self._lines[0]
 
-    def _keep(self, event: Any) -> bytes:
+    def _record(self, event: Any) -> bytes:
         if event is _END:
             self.is_complete = True
             return b""
@@ -83,20 +95,20 @@ class Upload:
             members = event.model_dump(mode="json", by_alias=True, exclude_unset=True, exclude=added, warnings=False)
         else:
             raise TypeError(f"an event of a stream is a dict or an SDK's object, not {type(event).__name__}")
-        self._lines.append(json.dumps(members, separators=(",", ":"), default=_plain).encode() + b"\n")
+        self._lines.append(json.dumps(members, separators=(",", ":"), default=_to_json).encode() + b"\n")
         return self._lines[-1]
 
-    def _break_off(self, fault: Exception) -> bytes:
-        """A body that merely ended would be a finished turn, and its writes would run."""
+    def _abort(self, fault: Exception) -> bytes:
+        """End the body with an error event. One that merely ended would be a finished turn, whose writes run."""
         self.fault, self.is_complete = fault, True
-        return self._keep({"error": {"message": f"the stream raised {type(fault).__name__}"}})
+        return self._record({"error": {"message": f"the stream raised {type(fault).__name__}"}})
 
 
 def _is_added(format: str, kind: str) -> bool:
     return kind in _ADDED_EVENTS if format == "anthropic" else format == "openai-chat" and "." in kind
 
 
-def _plain(value: Any) -> Any:
+def _to_json(value: Any) -> Any:
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()
     if isinstance(value, datetime):
@@ -106,6 +118,6 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"a provider's event cannot hold {type(value).__name__}")
 
 
-async def _off_the_loop(events: Iterator[Any]) -> AsyncIterator[Any]:
+async def _read_in_thread(events: Iterator[Any]) -> AsyncIterator[Any]:
     while (event := await asyncio.to_thread(next, events, _END)) is not _END:
         yield event

@@ -1,0 +1,196 @@
+"""Following a batch to its end: a dropped stream is resumed, and an unfinished batch is sent again under its key."""
+
+import json
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import replace
+
+import httpx
+
+from callgate.client.events import Event, EventReader
+from callgate.client.exchange import Exchange, Gateway
+from callgate.client.history import Try, reconcile
+from callgate.client.results import CallError, Json, Result
+
+CANCELLED = CallError("cancelled", "The batch was cancelled.")
+
+_UNFINISHED = {"outcome_unknown", "upload_lost"}
+"""The kinds of `done.error` that ask for a resend."""
+_NEVER_SENT = httpx.ConnectError, httpx.ConnectTimeout
+_MAX_RESENDS = 3  # a call that crashes its worker must not take down one worker after another
+
+
+class ResendingExchange(Exchange, ABC):
+    """The exchange that runs a batch or a turn. Each POST is one try, and a resumed stream belongs to the same try."""
+
+    def __init__(self, gateway: Gateway, path: str, context: Mapping[str, str], key: str | None, options: Json) -> None:
+        super().__init__(gateway, "POST", path)
+        self.idempotency_key = key = uuid.uuid4().hex if key is None else key
+        self.batch_id = ""
+        self.done: Json = {}
+        self.is_cancelled = False
+        """Whether a cancel of the batch is known to be confirmed. It is then never sent again."""
+        self.is_posting = False
+        """Whether a POST is under way whose batch has no id yet."""
+        self._headers: Json = {"Accept": "text/event-stream", "Idempotency-Key": key.encode()}
+        if context:
+            self._headers["Callgate-Context"] = json.dumps(dict(context))
+        self._options = {name: value for name, value in options.items() if value is not None}
+        self._first_sent_at: float | None = None
+        self._tries: list[Try] = []
+        self._corrected: set[int] = set()  # the calls whose results are not what the last try said
+        self._last_event_id = ""
+        self._is_resuming = False
+        self._unfinished_done_id = ""
+        self._is_rereading_done = False
+        self._resends = 0
+        self._events: EventReader | None = None
+
+    @abstractmethod
+    def _post(self, options: Json) -> Json:
+        """The request that starts the batch, or starts it again."""
+
+    def request(self) -> Json | None:
+        self._events = None
+        if self._is_resuming or self._is_rereading_done:
+            headers = {"Last-Event-ID": self._last_event_id}
+            return self._request("GET", f"/v1/batches/{self.batch_id}/events", headers=headers)
+        self.is_posting = True  # set first, so that a cancel from another thread either stops this POST or sees it
+        if self.is_cancelled:
+            self.is_posting = False
+            self._end_as_cancelled()
+            return None
+        self._tries.append(Try())
+        self._corrected, self._last_event_id = set(), ""
+        return self._post(self._remaining_options())
+
+    def begin(self, response: httpx.Response) -> None:
+        super().begin(response)
+        if response.status_code == 200 and "callgate-batch-id" in response.headers:
+            self._events, self._is_resuming = EventReader(), self._can_resume()
+            self.batch_id = response.headers["callgate-batch-id"]
+            self._end_post()
+
+    def feed(self, chunk: bytes) -> bool:
+        if not self._events:
+            return super().feed(chunk)
+        for event in self._events.feed(chunk):
+            if not self._is_rereading_done:
+                self._handle(event)
+            elif event.name == "done" and "error" not in event.data:
+                self.is_cancelled = True
+        if chunk.startswith(b":"):  # a keep-alive comment: the batch is quiet, but the connection works
+            self._failures = 0
+        return True
+
+    def end(self, error: httpx.TransportError | None = None) -> None:
+        if self.is_over:
+            return
+        if self._is_rereading_done:  # whatever came of that, the next step is to resend or to end as cancelled
+            self._is_rereading_done, self.pause_s = False, 0
+            return
+        if self.is_posting and self._ran_nothing(error):
+            self._tries.pop()
+            self.is_posting = False
+        self._end_post()
+        if self._events:
+            self._try_again("its stream of events ended early")
+            self._reread_done_if_lost()
+        elif not error and self._is_resuming and self._response.status_code in (204, 404):
+            self._is_resuming = False
+            self._try_again("it no longer has the batch")
+        elif not error and self._response.is_success:
+            raise self._unreachable("its answer is no stream of events")
+        elif not error and self._adapt_to_refusal():
+            self.pause_s = 0
+        else:
+            super().end(error)
+
+    @property
+    def _results(self) -> dict[int, Result]:
+        """Those of the last try, reconciled with the earlier ones."""
+        return self._tries[-1].results
+
+    def _was_sent_whole(self) -> bool:
+        """Whether the request's body has been read to its end."""
+        return True
+
+    def _can_resume(self) -> bool:
+        return self._was_sent_whole() and self._options.get("resumable", True) and not self._is_rereading_done
+
+    def _adapt_to_refusal(self) -> bool:
+        """Whether the request that was just refused is now put differently, and is worth sending at once."""
+        return False
+
+    def _on_result(self, result: Result) -> None: ...
+
+    def _on_end(self) -> None: ...
+
+    def _end_post(self) -> None:
+        if self.is_posting:
+            self._tries[-1].was_sent_whole, self.is_posting = self._was_sent_whole(), False
+
+    def _ran_nothing(self, error: httpx.TransportError | None) -> bool:
+        if error:
+            return isinstance(error, _NEVER_SENT)
+        return self._response.is_client_error or self._response.status_code == 503
+
+    def _handle(self, event: Event) -> None:
+        self._gateway.listener(event)
+        if event.id and event.id != "0":
+            self._failures = 0
+        self._last_event_id = event.id or self._last_event_id
+        if event.name == "result":
+            self._add_result(Result.of(event.data))
+        elif event.name == "done":
+            self._handle_done(event)
+
+    def _add_result(self, received: Result) -> None:
+        # Others can cancel the batch too. Only its message tells that from a skipped call or a worker's shutdown.
+        if (error := received.error) and error.kind == CANCELLED.kind and error.message.startswith(CANCELLED.message):
+            self.is_cancelled = True
+        if received.index in self._results:  # an event that was not stored can come again, and the first one was true
+            return
+        self._results[received.index] = result = reconcile(received, self._tries[:-1])
+        if result is not received:
+            self._corrected.add(result.index)
+        self._on_result(result)
+
+    def _handle_done(self, done: Event) -> None:
+        self.done = done.data
+        is_unfinished = done.data.get("error", {}).get("kind") in _UNFINISHED
+        if is_unfinished and self.is_cancelled:
+            self._end_as_cancelled()
+        elif is_unfinished and self._resends < _MAX_RESENDS:
+            self._resends, self._is_resuming, self._unfinished_done_id = self._resends + 1, False, done.id
+        else:
+            self.is_over = True
+            self._on_end()
+
+    def _reread_done_if_lost(self) -> None:
+        """Before a resend, read the stored `done` once more: it no longer has its `error` if the batch is cancelled.
+
+        The cancel may have come after the first `done` was sent, or that came from a worker of release 0.1.0.
+        """
+        done_id, self._unfinished_done_id = self._unfinished_done_id, ""
+        if done_id.isdecimal():
+            self._is_rereading_done, self._last_event_id = True, str(int(done_id) - 1)
+
+    def _end_as_cancelled(self) -> None:
+        """End a cancelled batch that the gateway left unfinished, as release 0.1.0 does if its worker was lost."""
+        for index, result in self._results.items():
+            if result.error and result.error.kind == "outcome_unknown":
+                self._results[index] = replace(result, error=replace(CANCELLED, may_have_run=True))
+                self._corrected.add(index)
+        self.done, self.is_over = {name: value for name, value in self.done.items() if name != "error"}, True
+        self._on_end()
+
+    def _remaining_options(self) -> Json:
+        """A resend is a new batch, but the caller's deadline still counts from the first."""
+        now, first = time.monotonic(), self._first_sent_at
+        self._first_sent_at = first or now
+        if first is None or "deadline_ms" not in self._options:
+            return self._options
+        return self._options | {"deadline_ms": max(1, self._options["deadline_ms"] - int((now - first) * 1000))}
