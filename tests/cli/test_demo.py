@@ -26,9 +26,9 @@ def test_every_promise_holds_whatever_the_environment(tmp_path):
 
 
 def test_a_promise_that_does_not_hold_fails_the_tour(capsys):
-    def refund_twice(stage):
-        stage.client().call("refund", {"cents": 1})
-        scenes.uncertain_write(stage)
+    def refund_twice(session):
+        session.client().call("refund", {"cents": 1})
+        scenes.uncertain_write(session)
 
     assert tour.tour([refund_twice]) is False
     assert "BROKEN: The shop saw 2 refunds" in capsys.readouterr().out

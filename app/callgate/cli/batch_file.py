@@ -1,4 +1,4 @@
-"""The file that `callgate call` sends. The gateway judges its calls; this checks only what the client must know."""
+"""The file that `callgate call` sends. The gateway validates its calls; this checks only what the client needs."""
 
 import contextlib
 import sys

@@ -9,7 +9,7 @@ import httpx
 from rich.text import Text
 
 from callgate.cli.batch_file import read_batch
-from callgate.client import Client, GatewayUnreachable, RequestRefused
+from callgate.client import Client, GatewayUnreachable, RequestRefused, Result
 from callgate.client.base import BatchOptions
 from callgate.client.events import Event, Listener
 from callgate.terminal.bars import duration
@@ -17,6 +17,7 @@ from callgate.terminal.text import CommandError, open_console, printable
 from callgate.terminal.timeline import Timeline
 
 _MAX_ERRORS_SHOWN = 20
+_FIELDS_OF_ANY_RESULT = "id", "index", "name", "attempts", "replayed", "started_ms", "duration_ms"
 
 
 def call(file: str, url: str | None, context: Sequence[str]) -> None:
@@ -30,6 +31,8 @@ def call(file: str, url: str | None, context: Sequence[str]) -> None:
 
 
 class _Request:
+    """A batch to send, whose results are shown in the gateway's own JSON."""
+
     def __init__(
         self, url: str | None, context: Mapping[str, str], calls: list[dict[str, Any]], options: BatchOptions
     ) -> None:
@@ -51,7 +54,7 @@ class _Request:
         try:
             with Client(self._url, listener=listen).with_context(**self._context) as gate:
                 for result in gate.batch(self.calls, **self.options):
-                    yield self._latest.pop(result.index)
+                    yield self._event_for(result)
         except RequestRefused as refusal:
             fix = " (set CALLGATE_API_KEY)" if refusal.status == 401 else ""
             raise CommandError(f"The gateway refused the batch with {refusal}{fix}") from None
@@ -62,14 +65,24 @@ class _Request:
         except (ValueError, httpx.InvalidURL) as error:
             raise CommandError(f"Cannot call the gateway: {error}. Check --url and the CALLGATE_ variables") from None
 
+    def _event_for(self, result: Result) -> Event:
+        """The gateway's event, with the client's error: after a resend, only that speaks for all the tries."""
+        if not (error := result.error):
+            return self._latest.pop(result.index)
+        known = {name: value for name, value in vars(error).items() if value is not None}
+        unanswered = {"attempts_ms": [], **{name: result[name] for name in _FIELDS_OF_ANY_RESULT}}
+        event = self._latest.pop(result.index, Event("result", "", unanswered))
+        data = event.data | {"status": "error", "error": event.data.get("error", {}) | known}
+        return event._replace(data=data)
+
 
 def _draw(request: _Request) -> None:
     console, timeline = open_console(), Timeline()
-    take = timeline.track(request.calls)
+    on_event = timeline.track(request.calls)
     request.options["progress"] = True
     with timeline.shown(console):
-        for event in request.results(take):
-            take(event)
+        for event in request.results(on_event):
+            on_event(event)
     failures = [(row.id, error["message"]) for row in timeline.rows if (error := row.error)]
     for id, message in failures[:_MAX_ERRORS_SHOWN]:
         console.print(Text.assemble((f"{printable(id)}: ", "bold red"), printable(message)))

@@ -1,4 +1,4 @@
-"""The commands and their flags. Each imports its own work, so that none waits for another's libraries."""
+"""The commands and their flags. Each imports its code when it runs, which keeps start-up quick."""
 
 import io
 import signal

@@ -1,4 +1,4 @@
-"""`callgate serve`: one worker in this process, or several under its watch."""
+"""`callgate serve`: one worker in this process, or several that it supervises."""
 
 import multiprocessing
 import os
@@ -42,9 +42,9 @@ def serve(path: Path, host: str, port: int, workers: int, *, no_auth: bool) -> i
     _allow_many_connections()
     with _listen(host, port) as listener:
         if workers == 1:
-            _work(config, listener)
+            _run_worker(config, listener)
             return 0
-        Registry(config)  # a fault is then told once, not by each worker
+        Registry(config)  # so that a fault in it is reported once, not by each worker
         set_up_logging(config)
         with tempfile.TemporaryDirectory(prefix="callgate-metrics-") as folder:
             os.environ[SHARED_FOLDER] = folder
@@ -61,13 +61,13 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 def _allow_many_connections() -> None:
-    """Each running attempt holds one, and the usual soft limit is far below `max_open_calls`."""
+    """Each running attempt holds a file descriptor, and the usual soft limit is far below `max_open_calls`."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
-def _work(config: Config, listener: socket.socket) -> None:
+def _run_worker(config: Config, listener: socket.socket) -> None:
     host, port = listener.getsockname()[:2]
     url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
     store = "redis" if config.has_redis else "embedded"
@@ -75,7 +75,7 @@ def _work(config: Config, listener: socket.socket) -> None:
     Worker(config, lambda: log.info("serve.ready", url=url, store=store, pid=os.getpid())).run([listener])
 
 
-def _work_as_child(path: Path, listener: socket.socket) -> None:
+def _run_child(path: Path, listener: socket.socket) -> None:
     def stop_with_parent() -> None:
         if parent := multiprocessing.parent_process():
             parent.join()
@@ -83,7 +83,7 @@ def _work_as_child(path: Path, listener: socket.socket) -> None:
 
     threading.Thread(target=stop_with_parent, daemon=True).start()
     try:
-        _work(load_config(path), listener)
+        _run_worker(load_config(path), listener)
     except ConfigError as error:
         print(error, file=sys.stderr)
         sys.exit(_BAD_CONFIGURATION)
@@ -118,7 +118,7 @@ class _Supervisor:
         return status
 
     def _start_child(self) -> None:
-        child = multiprocessing.get_context("spawn").Process(target=_work_as_child, args=self._arguments)
+        child = multiprocessing.get_context("spawn").Process(target=_run_child, args=self._arguments)
         child.start()
         self._children[child.sentinel] = child
         if self._is_stopping:

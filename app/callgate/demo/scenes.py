@@ -4,101 +4,101 @@ import time
 from collections.abc import Sequence
 
 from callgate.client import Result
-from callgate.demo.lanes import Lanes, lanes_of
-from callgate.demo.stage import Stage, call
+from callgate.demo.session import Session, call
+from callgate.demo.slots import SlotTimeline, assign_slots
 from callgate.terminal.bars import duration
 from callgate.terminal.text import counted
 
 _CITIES = [call(city, "get_weather", city=city) for city in ("Tokyo", "Paris", "Lima")]
 
 
-def fan_out(stage: Stage) -> None:
+def fan_out(session: Session) -> None:
     """Independent calls run together
     Three cities take 400, 600 and 800 ms. First one after another:"""
-    with stage.drawing(2000) as in_turn:
-        results = stage.run(_CITIES, max_concurrency=1)
-    stage.say("Then together, each result sent as soon as it is known:")
-    with stage.drawing(2000) as together:
-        results += stage.run(_CITIES)
-    peaks = [len(lanes_of(timeline.rows, timeline.ended_ms)) for timeline in (in_turn, together)]
-    stage.check(
+    with session.drawing(2000) as in_turn:
+        results = session.run(_CITIES, max_concurrency=1)
+    session.say("Then together, each result sent as soon as it is known:")
+    with session.drawing(2000) as together:
+        results += session.run(_CITIES)
+    peaks = [len(assign_slots(timeline.rows, timeline.ended_ms)) for timeline in (in_turn, together)]
+    session.check(
         _all_ok(results) and peaks == [1, 3],
         f"{duration(together.ended_ms)} instead of {duration(in_turn.ended_ms)}: "
         f"{together.ended_ms / in_turn.ended_ms:.2f} of the time.",
     )
 
 
-def bounded(stage: Stage) -> None:
+def bounded(session: Session) -> None:
     """Only so many run at once
     A model asks for forty calls. The batch allows eight at a time."""
-    with stage.drawing(800, Lanes):
-        results = stage.run([call(str(n), "check_stock", item=f"item-{n}") for n in range(40)], max_concurrency=8)
-    _check_peak(stage, results, calls=40, limit=8)
+    with session.drawing(800, SlotTimeline):
+        results = session.run([call(str(n), "check_stock", item=f"item-{n}") for n in range(40)], max_concurrency=8)
+    _check_peak(session, results, calls=40, limit=8)
 
 
-def retry(stage: Stage) -> None:
+def retry(session: Session) -> None:
     """A passing fault is retried
     The tide gauge fails twice. The model sees only the answer."""
-    with stage.drawing(1000):
-        (result,) = stage.run([call("tide", "get_tide", port="Brest")])
-    runs = stage.ledger()["get_tide"]
-    stage.check(result.ok and result.attempts == runs == 3, f"One result, after {counted(runs, 'attempt')}.")
+    with session.drawing(1000):
+        (result,) = session.run([call("tide", "get_tide", port="Brest")])
+    runs = session.ledger()["get_tide"]
+    session.check(result.ok and result.attempts == runs == 3, f"One result, after {counted(runs, 'attempt')}.")
 
 
-def uncertain_write(stage: Stage) -> None:
+def uncertain_write(session: Session) -> None:
     """A write that timed out is not retried
     The refund is paid, but its answer is late. A retry would pay it twice."""
-    with stage.drawing(400):
-        (result,) = stage.run([call("refund", "refund", cents=500)])
-    runs, is_flagged = stage.ledger()["refund"], bool(result.error and result.error.may_have_run)
-    stage.check(
+    with session.drawing(400):
+        (result,) = session.run([call("refund", "refund", cents=500)])
+    runs, is_flagged = session.ledger()["refund"], bool(result.error and result.error.may_have_run)
+    session.check(
         _kind(result) == "timeout" and is_flagged and runs == 1,
         f"The shop saw {counted(runs, 'refund')}. The error says may_have_run: {str(is_flagged).lower()}.",
     )
 
 
-def duplicate(stage: Stage) -> None:
+def duplicate(session: Session) -> None:
     """A charge sent twice is made once
     An agent loses the answer and sends the request again, under the same key."""
-    before, results = stage.ledger()["charge"], []
-    with stage.drawing(400):
+    before, results = session.ledger()["charge"], []
+    with session.drawing(400):
         for id in ("first", "again"):
-            results += stage.run([call(id, "charge", cents=900) | {"idempotency_key": "order-7"}])
-    (first, again), runs = results, stage.ledger()["charge"] - before
-    stage.check(
+            results += session.run([call(id, "charge", cents=900) | {"idempotency_key": "order-7"}])
+    (first, again), runs = results, session.ledger()["charge"] - before
+    session.check(
         first.ok and again.replayed and again.result == first.result and runs == 1,
         f"{counted(len(results), 'request')}, and the shop saw {counted(runs, 'charge')}.",
     )
 
 
-def breaker(stage: Stage) -> None:
+def breaker(session: Session) -> None:
     """A failing backend is left alone, then tried again
     Search goes down. Three failures open its breaker, and a probe closes it."""
-    stage.client().call("set_search_outage", {"down": True})
-    with stage.drawing(1500):
-        outage = stage.run([call(f"try {n}", "search", query="tides") for n in range(1, 6)], max_concurrency=1)
-        runs = stage.ledger()["search"]
-        stage.client().call("set_search_outage", {"down": False})
+    session.client().call("set_search_outage", {"down": True})
+    with session.drawing(1500):
+        outage = session.run([call(f"try {n}", "search", query="tides") for n in range(1, 6)], max_concurrency=1)
+        runs = session.ledger()["search"]
+        session.client().call("set_search_outage", {"down": False})
         time.sleep(max(result.error.retry_after_ms or 0 for result in outage if result.error) / 1000 + 0.05)
-        recovery = stage.run([call("probe", "search", query="tides")])
-        recovery += stage.run([call("next", "search", query="tides")])
+        recovery = session.run([call("probe", "search", query="tides")])
+        recovery += session.run([call("next", "search", query="tides")])
     refused = sum(_kind(result) == "circuit_open" for result in outage)
-    stage.check(
+    session.check(
         refused > 0 and runs == len(outage) - refused and _all_ok(recovery),
         f"The backend saw {runs} of {len(outage)} calls while down; {refused} got circuit_open.",
     )
 
 
-def shared_limit(stage: Stage) -> None:
+def shared_limit(session: Session) -> None:
     """A backend's limit holds over all batches
     Search allows three calls at once. Two agents each send it four."""
     batches = ([call(f"{agent}{n}", "search", query=f"page {n}") for n in range(1, 5)] for agent in "AB")
-    with stage.drawing(400):
-        results = stage.run_together(*batches)
-    _check_peak(stage, results, calls=8, limit=3)
+    with session.drawing(400):
+        results = session.run_together(*batches)
+    _check_peak(session, results, calls=8, limit=3)
 
 
-def order(stage: Stage) -> None:
+def order(session: Session) -> None:
     """Calls wait for what they need, and nothing else
     Listed out of order, and put right by `after`, `resource` and `$result`."""
     calls = [
@@ -109,18 +109,20 @@ def order(stage: Stage) -> None:
         call("receipt", "send_receipt", charge={"$result": "pay", "pointer": "/id"}),
         call("pay", "charge", cents=250),
     ]
-    with stage.drawing(800):
-        read, *_, receipt, pay = results = stage.run(calls)
-    stage.check(
+    with session.drawing(800):
+        read, *_, receipt, pay = results = session.run(calls)
+    session.check(
         _all_ok(results) and read.result == "ab" and receipt.result["sent"] == pay.result["id"],
         f'The file reads "{read.text}", and the receipt answered {receipt.text}.',
     )
 
 
-def _check_peak(stage: Stage, results: Sequence[Result], *, calls: int, limit: int) -> None:
+def _check_peak(session: Session, results: Sequence[Result], *, calls: int, limit: int) -> None:
     counts = [result.result["at_once"] for result in results if result.ok]
     peak = max(counts, default=0)
-    stage.check(len(counts) == calls and peak <= limit, f"{len(counts)} answers; the tool saw at most {peak} at once.")
+    session.check(
+        len(counts) == calls and peak <= limit, f"{len(counts)} answers; the tool saw at most {peak} at once."
+    )
 
 
 def _all_ok(results: Sequence[Result]) -> bool:

@@ -18,7 +18,7 @@ _SETTINGS = ("CALLGATE_", "OTEL_", "PROMETHEUS_")
 
 @contextlib.contextmanager
 def demo_gateway() -> Iterator[str]:
-    """Gives its URL. Raises `CommandError`."""
+    """Start the gateway, and give its URL. Raises `CommandError`."""
     command = [sys.executable, "-P", "-m", "callgate", "serve", "--demo", "--port", "0"]
     env = {name: value for name, value in os.environ.items() if not name.upper().startswith(_SETTINGS)}
     with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
@@ -35,7 +35,7 @@ def demo_gateway() -> Iterator[str]:
 
 
 def _read_log(log: Iterable[bytes], ready: Future[str]) -> None:
-    """To its end, since a full pipe would stall the gateway."""
+    """Find the URL in the log, and go on reading to its end, since a full pipe would stall the gateway."""
     line = b"it wrote nothing"
     for line in log:
         if b'"serve.ready"' in line:

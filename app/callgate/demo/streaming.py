@@ -1,10 +1,10 @@
-"""The scene about a turn, with a stand-in for a model that streams in OpenAI's chat format."""
+"""The scene about a turn, with a fake model that streams in OpenAI's chat format."""
 
 import time
 from collections.abc import Iterator
 from typing import Any
 
-from callgate.demo.stage import Stage, call
+from callgate.demo.session import Session, call
 from callgate.terminal.bars import duration
 from callgate.terminal.text import counted
 
@@ -20,20 +20,20 @@ _FRAGMENTS = [
     (3, "12"),
 ]
 _FRAGMENT_S = 0.11
-_PATIENCE_S = 10
+_MAX_WAIT_S = 10
 
 
-def streamed_turn(stage: Stage) -> None:
+def streamed_turn(session: Session) -> None:
     """Reads start while the model is still writing
     Four calls stream in, interleaved. Each read starts as its arguments close.
     The token limit cuts the charge off at {"cents":12 and it must not run."""
-    before, model = stage.ledger(), _Model(stage)
-    with stage.drawing(1300) as timeline:
-        turn = stage.client(timeline.track(_CALLS)).turn("openai-chat", model.stream(), progress=True)
+    before, model = session.ledger(), _Model(session)
+    with session.drawing(1300) as timeline:
+        turn = session.client(timeline.track(_CALLS)).turn("openai-chat", model.stream(), progress=True)
     *reads, cut = turn.results
-    charges = stage.ledger()["charge"] - before["charge"]
+    charges = session.ledger()["charge"] - before["charge"]
     is_cancelled = cut.error is not None and cut.error.kind == "cancelled"
-    stage.check(
+    session.check(
         model.seen_running == len(reads) == sum(read.ok for read in reads) and is_cancelled and not charges,
         f"{counted(model.seen_running, 'read')} began before the model stopped, at {duration(model.stopped_ms)}; "
         f"{counted(charges, 'charge')}.",
@@ -41,9 +41,11 @@ def streamed_turn(stage: Stage) -> None:
 
 
 class _Model:
-    def __init__(self, stage: Stage) -> None:
-        self._stage = stage
-        self._runs_before = stage.ledger()["get_weather"]
+    """A fake model, which counts the reads that start while it is still writing."""
+
+    def __init__(self, session: Session) -> None:
+        self._stage = session
+        self._runs_before = session.ledger()["get_weather"]
         self.seen_running = 0
         self.stopped_ms = 0.0
 
@@ -55,13 +57,13 @@ class _Model:
             time.sleep(_FRAGMENT_S)
             yield _chunk({"tool_calls": [{"index": index, "function": {"arguments": text}}]})
             if text.endswith("}"):
-                self._see_it_start()
+                self._wait_until_started()
         self.stopped_ms = self._stage.timeline.now_ms
         yield _chunk({}, finish_reason="length")
 
-    def _see_it_start(self) -> None:
-        """The model writes nothing more until then, which proves an early start on a machine of any speed."""
-        deadline = time.monotonic() + _PATIENCE_S
+    def _wait_until_started(self) -> None:
+        """Write nothing more until the read has begun, which proves an early start on a machine of any speed."""
+        deadline = time.monotonic() + _MAX_WAIT_S
         while time.monotonic() < deadline:
             if self._stage.ledger()["get_weather"] > self._runs_before + self.seen_running:
                 self.seen_running += 1

@@ -20,7 +20,7 @@ Name = Annotated[str, Field(min_length=1, max_length=200)]
 
 
 @dataclass
-class _World:
+class _Shop:
     runs: Counter[str] = field(default_factory=Counter)
     running: Counter[str] = field(default_factory=Counter)
     files: dict[str, str] = field(default_factory=dict)
@@ -43,91 +43,91 @@ class _World:
         return self.files[path]
 
 
-_world = _World()
+_shop = _Shop()
 _charge_numbers = itertools.count(1)
 _tide_answers = itertools.cycle([False, False, True])
 
 
 async def get_weather(city: Name) -> dict[str, Any]:
     """The temperature in a city. Tokyo takes 400 ms, Paris 600 and Lima 800."""
-    await _world.work("get_weather", _CITY_S.get(city, 0.4))
-    return {"celsius": _made_up(city, 30)}
+    await _shop.work("get_weather", _CITY_S.get(city, 0.4))
+    return {"celsius": _fake_number(city, 30)}
 
 
 async def get_tide(port: Name) -> dict[str, Any]:
     """The height of the tide. Two attempts in three fail for a moment."""
-    await _world.work("get_tide", 0.08)
+    await _shop.work("get_tide", 0.08)
     if not next(_tide_answers):
         raise TransientError("The tide gauge is busy.")
-    return {"metres": _made_up(port, 50) / 10}
+    return {"metres": _fake_number(port, 50) / 10}
 
 
 async def charge(cents: Cents) -> dict[str, Any]:
     """Charge the customer's card."""
-    await _world.work("charge", 0.2)
+    await _shop.work("charge", 0.2)
     return {"id": f"ch_{next(_charge_numbers)}", "cents": cents}
 
 
 async def send_receipt(charge: Name) -> dict[str, Any]:
     """Send the receipt for a charge, given its id."""
-    await _world.work("send_receipt", 0.15)
+    await _shop.work("send_receipt", 0.15)
     return {"sent": charge}
 
 
 async def refund(cents: Cents) -> dict[str, Any]:
     """Pay money back. It does so at once, but its answer comes after the timeout."""
-    await _world.work("refund", 10)
+    await _shop.work("refund", 10)
     return {"refunded": cents}
 
 
 async def check_stock(item: Name) -> dict[str, Any]:
     """How many of an item are left. Takes 150 ms, and says how many such calls were running."""
-    return {"left": _made_up(item, 100), "at_once": await _world.work("check_stock", 0.15)}
+    return {"left": _fake_number(item, 100), "at_once": await _shop.work("check_stock", 0.15)}
 
 
 async def read_ledger() -> dict[str, int]:
     """How often each demo tool has really run on this worker."""
-    return dict(_world.runs)
+    return dict(_shop.runs)
 
 
 async def search(query: Name) -> dict[str, Any]:
     """Count the pages about something. Fails during an outage, and says how many searches were running."""
-    at_once = await _world.work("search", 0.1)
-    if _world.is_search_down:
+    at_once = await _shop.work("search", 0.1)
+    if _shop.is_search_down:
         raise TransientError("The search index is down.")
-    return {"pages": _made_up(query, 1000), "at_once": at_once}
+    return {"pages": _fake_number(query, 1000), "at_once": at_once}
 
 
 async def set_search_outage(down: bool) -> dict[str, bool]:
     """Begin or end an outage of `search`."""
-    _world.is_search_down = down
+    _shop.is_search_down = down
     return {"down": down}
 
 
 async def create_file(path: Name) -> dict[str, str]:
     """Make an empty file in memory, replacing any of that name."""
-    await _world.work("create_file", 0.25)
-    if len(_world.files.keys() - {path}) >= _MAX_FILES:
+    await _shop.work("create_file", 0.25)
+    if len(_shop.files.keys() - {path}) >= _MAX_FILES:
         raise ToolError(f"There are already {_MAX_FILES} files. Use the name of one of them.")
-    _world.files[path] = ""
+    _shop.files[path] = ""
     return {"created": path}
 
 
 async def append_file(path: Name, text: str) -> dict[str, int]:
     """Add text to a file. Of two such calls that overlap, one's text is lost."""
-    whole = _world.file(path) + text
+    whole = _shop.file(path) + text
     if len(whole) > _MAX_FILE_CHARS:
         raise ToolError(f"A file holds at most {_MAX_FILE_CHARS} characters.")
-    await _world.work("append_file", 0.2)
-    _world.files[path] = whole
+    await _shop.work("append_file", 0.2)
+    _shop.files[path] = whole
     return {"chars": len(whole)}
 
 
 async def read_file(path: Name) -> str:
     """The text of a file."""
-    await _world.work("read_file", 0.1)
-    return _world.file(path)
+    await _shop.work("read_file", 0.1)
+    return _shop.file(path)
 
 
-def _made_up(text: str, below: int) -> int:
+def _fake_number(text: str, below: int) -> int:
     return zlib.crc32(text.encode()) % below

@@ -16,12 +16,12 @@ from callgate.client import GatewayError
 from callgate.demo import scenes
 from callgate.demo.metrics import metrics
 from callgate.demo.server import demo_gateway
-from callgate.demo.stage import Stage
+from callgate.demo.session import Session
 from callgate.demo.streaming import streamed_turn
 from callgate.terminal import bars
 from callgate.terminal.text import CommandError, open_console
 
-Scene = Callable[[Stage], None]
+Scene = Callable[[Session], None]
 
 SCENES: Sequence[Scene] = (
     scenes.fan_out,
@@ -35,42 +35,42 @@ SCENES: Sequence[Scene] = (
     streamed_turn,
     metrics,
 )
-_READING_S = 0.25
+_PAUSE_TO_READ_S = 0.25
 _TIMEOUT_S = 30
 CURL = """curl -N http://127.0.0.1:8080/v1/batches -d '{"calls": [
   {"id": "a", "name": "get_weather", "arguments": {"city": "Lima"}},
   {"id": "b", "name": "get_weather", "arguments": {"city": "Tokyo"}}]}'"""
 
 
-def tour(programme: Sequence[Scene] = SCENES) -> bool:
+def tour(scenes_to_run: Sequence[Scene] = SCENES) -> bool:
     """Whether every promise held. Raises `CommandError`."""
     console = open_console()
     console.print(Text.assemble(("Callgate", "bold"), " runs an agent's tool calls. Starting one on demo tools…"))
     with demo_gateway() as url, httpx.Client(trust_env=False, timeout=_TIMEOUT_S) as http:
         console.print(f"It is at {url}. Every figure below is measured now.", style="dim")
         console.print(bars.legend())
-        stage = Stage(url, http, console)
-        for number, scene in enumerate(programme, 1):
-            _play(stage, number, scene)
-    held, checked = sum(stage.verdicts), len(stage.verdicts)
+        session = Session(url, http, console)
+        for number, scene in enumerate(scenes_to_run, 1):
+            _run_scene(session, number, scene)
+    held, checked = sum(session.verdicts), len(session.verdicts)
     console.print(f"\n{held} of {checked} promises held.", style="bold green" if held == checked else "bold red")
-    _invite(console)
+    _show_next_steps(console)
     return held == checked
 
 
-def _play(stage: Stage, number: int, scene: Scene) -> None:
+def _run_scene(session: Session, number: int, scene: Scene) -> None:
     title, *story = (inspect.getdoc(scene) or scene.__name__).splitlines()
-    stage.console.print(f"\n{number}. {title}", style="bold cyan")
-    stage.say("\n".join(story))
+    session.console.print(f"\n{number}. {title}", style="bold cyan")
+    session.say("\n".join(story))
     try:
-        scene(stage)
+        scene(session)
     except (GatewayError, httpx.HTTPError) as error:
         raise CommandError(f"The demo cannot go on: {error}") from None
-    if stage.console.is_interactive:
-        time.sleep(_READING_S)
+    if session.console.is_interactive:
+        time.sleep(_PAUSE_TO_READ_S)
 
 
-def _invite(console: Console) -> None:
+def _show_next_steps(console: Console) -> None:
     python = min(sys.executable, os.path.relpath(sys.executable), key=len)
     program = "callgate" if shutil.which("callgate") else f"{shlex.quote(python)} -m callgate"
     for step, command in (

@@ -1,4 +1,4 @@
-"""Stretches of time as a line of cells."""
+"""Periods of time, drawn as a bar of terminal cells."""
 
 from collections.abc import Iterable
 from itertools import groupby
@@ -7,34 +7,41 @@ from typing import NamedTuple
 from rich.text import Text
 
 
-class Look(NamedTuple):
+class Appearance(NamedTuple):
+    """How a segment is drawn: its style, and the characters for its first, middle and last cells."""
+
     style: str
     first: str = "╺"
     middle: str = "━"
     last: str = "━"
 
 
-WAITING = Look("dim", "·", "·", "·")
-RUNNING = Look("cyan")
-SUCCEEDED = Look("green")
-FAILED = Look("red", last="×")
-REPLAYED = Look("green", last="◆")
+WAITING = Appearance("dim", "·", "·", "·")
+RUNNING = Appearance("cyan")
+SUCCEEDED = Appearance("green")
+FAILED = Appearance("red", last="×")
+REPLAYED = Appearance("green", last="◆")
 
 
-class Stretch(NamedTuple):
+class Segment(NamedTuple):
+    """A period of a call's life, such as one attempt."""
+
     start_ms: float
     end_ms: float
-    look: Look
+    appearance: Appearance
 
 
-def bar(stretches: Iterable[Stretch], span_ms: float, width: int) -> Text:
-    """Each stretch gets at least one cell, and covers those before it."""
+def bar(segments: Iterable[Segment], span_ms: float, width: int) -> Text:
+    """Each segment gets at least one cell, and covers those before it."""
     cells = [(" ", "")] * width
-    for start_ms, end_ms, look in stretches:
+    for start_ms, end_ms, appearance in segments:
         first = min(round(start_ms / span_ms * width), width - 1)
         last = min(max(round(end_ms / span_ms * width) - 1, first), width - 1)
-        for place in range(first, last + 1):
-            cells[place] = look.last if place == last else look.first if place == first else look.middle, look.style
+        for index in range(first, last + 1):
+            cells[index] = (
+                appearance.last if index == last else appearance.first if index == first else appearance.middle,
+                appearance.style,
+            )
     runs = groupby(cells, key=lambda cell: cell[1])
     return Text.assemble(*(("".join(char for char, _ in run), style) for style, run in runs))
 
@@ -44,8 +51,11 @@ def axis(span_ms: float, width: int) -> Text:
 
 
 def legend() -> Text:
-    looks = {"waiting": WAITING, "an attempt": SUCCEEDED, "a failed one": FAILED}
-    keys = (bar([Stretch(0, 1, look)], 1, 3) + Text(f" {meaning}", "dim") for meaning, look in looks.items())
+    appearances = {"waiting": WAITING, "an attempt": SUCCEEDED, "a failed one": FAILED}
+    keys = (
+        bar([Segment(0, 1, appearance)], 1, 3) + Text(f" {meaning}", "dim")
+        for meaning, appearance in appearances.items()
+    )
     return Text("   ").join(keys)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from rich.text import Text
 
 from callgate.terminal import bars
-from callgate.terminal.bars import Stretch
+from callgate.terminal.bars import Segment
 from callgate.terminal.text import counted, printable
 
 _PREVIEW_CHARS = 200
@@ -15,6 +15,8 @@ _PREVIEW_CHARS = 200
 
 @dataclass
 class Row:
+    """One call of a timeline, updated by `on_event`."""
+
     id: str
     name: str
     offset_ms: float = 0
@@ -25,7 +27,7 @@ class Row:
     result: dict[str, Any] | None = None
     summary: str = ""
 
-    def take(self, event: str, data: dict[str, Any]) -> None:
+    def on_event(self, event: str, data: dict[str, Any]) -> None:
         if self.result:
             return
         self.waited_for = data.get("waited_for", self.waited_for)
@@ -48,20 +50,20 @@ class Row:
     def mark(self) -> Text:
         return Text("·", "dim") if not self.result else Text("✗", "red") if self.error else Text("✓", "green")
 
-    def stretches(self, now_ms: float) -> list[Stretch]:
+    def segments(self, now_ms: float) -> list[Segment]:
         end_ms = now_ms if self.ended_ms is None else self.ended_ms
-        waiting = Stretch(self.offset_ms, end_ms, bars.WAITING)
+        waiting = Segment(self.offset_ms, end_ms, bars.WAITING)
         if self.result and not self.attempts:
-            return [waiting, Stretch(end_ms, end_ms, bars.FAILED if self.error else bars.REPLAYED)]
-        return [waiting, *self.attempt_stretches(now_ms)]
+            return [waiting, Segment(end_ms, end_ms, bars.FAILED if self.error else bars.REPLAYED)]
+        return [waiting, *self.attempt_segments(now_ms)]
 
-    def attempt_stretches(self, now_ms: float) -> list[Stretch]:
-        stretches = []
+    def attempt_segments(self, now_ms: float) -> list[Segment]:
+        segments = []
         for number, (start, *end) in enumerate(self.attempts, 1):
-            is_good = self.result and not self.error and number == len(self.attempts)
-            look = bars.SUCCEEDED if is_good else bars.FAILED if end else bars.RUNNING
-            stretches.append(Stretch(self.offset_ms + start, self.offset_ms + end[0] if end else now_ms, look))
-        return stretches
+            has_succeeded = self.result and not self.error and number == len(self.attempts)
+            appearance = bars.SUCCEEDED if has_succeeded else bars.FAILED if end else bars.RUNNING
+            segments.append(Segment(self.offset_ms + start, self.offset_ms + end[0] if end else now_ms, appearance))
+        return segments
 
     def note(self) -> Text:
         """What matters most comes first, as a narrow terminal cuts the rest."""

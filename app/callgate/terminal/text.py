@@ -1,4 +1,4 @@
-"""Putting other people's text on a terminal, so that it stays text."""
+"""Printing untrusted text, so that a terminal interprets none of it."""
 
 from rich.console import Console
 
@@ -18,7 +18,7 @@ def printable(text: str) -> str:
 
 
 def open_console(*, wrap_piped: bool = True) -> Console:
-    """One that reads no markup in what it prints."""
+    """A console that interprets no markup in what it prints."""
     console = Console(markup=False, emoji=False, highlight=False)
     if not (wrap_piped or console.is_terminal):
         console.width = _UNWRAPPED

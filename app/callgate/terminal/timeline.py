@@ -21,14 +21,18 @@ _FRAMES_A_SECOND = 15
 
 
 class Line(NamedTuple):
+    """The parts of one printed line, before they are fitted into columns."""
+
     mark: Text
     id: str
     name: str
-    stretches: Sequence[bars.Stretch]
+    segments: Sequence[bars.Segment]
     note: Text
 
 
 class Timeline:
+    """Draws the calls of one or more batches on a common time axis."""
+
     def __init__(self, span_ms: float = 1, label_widths: tuple[int, int] = (0, 0)) -> None:
         """Both are minimums, which let several timelines share a scale and their columns."""
         self.rows: list[Row] = []
@@ -45,20 +49,20 @@ class Timeline:
         return max((row.ended_ms or 0 for row in self.rows), default=0)
 
     def track(self, calls: Sequence[Mapping[str, Any]]) -> Listener:
-        """Add a row for each call of a batch that is about to be sent. Returns what to show its events to."""
+        """Add a row for each call of a batch that is about to be sent. Returns the listener for its events."""
         offset_ms = self.now_ms if self.rows else 0
         rows = [Row(str(call.get("id", index)), str(call.get("name")), offset_ms) for index, call in enumerate(calls)]
         self.rows += rows
 
-        def take(event: Event) -> None:
+        def on_event(event: Event) -> None:
             if event.name in ("attempt", "retry", "result"):
-                rows[event.data["index"]].take(event.name, event.data)
+                rows[event.data["index"]].on_event(event.name, event.data)
 
-        return take
+        return on_event
 
     @contextlib.contextmanager
     def shown(self, console: Console) -> Iterator[None]:
-        """Draw it as it goes on, and leave it whole at the end, also if that is an error."""
+        """Redraw it while the block runs, and print all its rows at the end, even after an exception."""
 
         def frame() -> Group:
             return self._draw(self.now_ms, console.width, console.height - 2)
@@ -74,10 +78,10 @@ class Timeline:
                 console.print(self._draw(end_ms, console.width, len(self.rows)))
 
     def lines(self, now_ms: float, height: int) -> Iterator[Line]:
-        """Where there are more than fit, they follow the first call that is still open."""
-        first_open = next((place for place, row in enumerate(self.rows) if not row.result), len(self.rows))
+        """If there are more rows than fit, the view starts at the first call that is still open."""
+        first_open = next((index for index, row in enumerate(self.rows) if not row.result), len(self.rows))
         for row in self.rows[max(0, min(first_open, len(self.rows) - height)) :][:height]:
-            yield Line(row.mark(), row.id, row.name, row.stretches(now_ms), row.note())
+            yield Line(row.mark(), row.id, row.name, row.segments(now_ms), row.note())
 
     def _draw(self, now_ms: float, width: int, height: int) -> Group:
         lines, span_ms = list(self.lines(now_ms, height)), max(self._span_ms, now_ms)
@@ -87,7 +91,7 @@ class Timeline:
         bar_width = min(max((width - indent) * 2 // 5, _MIN_BAR), _MAX_BAR)
         drawn = []
         for line, id, name in zip(lines, ids, names, strict=True):
-            bar = bars.bar(line.stretches, span_ms, bar_width)
+            bar = bars.bar(line.segments, span_ms, bar_width)
             text = Text.assemble("  ", line.mark, " ", (id.plain, "bold"), " ", name, "  ", bar, " ", line.note)
             text.truncate(width, overflow="ellipsis")
             drawn.append(text)

@@ -1,4 +1,4 @@
-"""What a scene works with: a gateway to call, a console to draw on, and a tally of what held."""
+"""What a scene works with: a gateway to call, a console to draw on, and the verdicts of the checks."""
 
 import contextlib
 from collections import Counter
@@ -24,7 +24,9 @@ def call(id: str, name: str, /, **arguments: Any) -> dict[str, Any]:
     return {"id": id, "name": name, "arguments": arguments}
 
 
-class Stage:
+class Session:
+    """One run of the tour, which is handed to each scene."""
+
     def __init__(self, url: str, http: httpx.Client, console: Console) -> None:
         self.url = url
         self.http = http
