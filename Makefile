@@ -1,10 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench chaos conformance pins
+.PHONY: demo quick test lint bench chaos conformance pins
 
 demo: .venv/installed
 	@$(BIN)/callgate demo
+
+quick: lint
+	$(BIN)/python -m pytest -p tests.quick -n auto --maxprocesses 4
 
 test: lint
 	$(BIN)/pytest -n auto --maxprocesses 4

@@ -13,9 +13,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "process: starts a process, although `make quick` cannot tell from its code")
+
+
 @pytest.fixture(scope="session")
 def shared_redis(tmp_path_factory):
-    """For tests that do it no harm. Others start their own."""
+    """A Redis for all tests that neither stop nor reconfigure it. Others start their own."""
     with RedisServer(tmp_path_factory.mktemp("redis")) as server:
         yield server
 
@@ -28,7 +32,7 @@ def on_redis(shared_redis):
     assert shared_redis.keys_without_expiry(prefix) == []
 
 
-@pytest.fixture(params=["embedded", "redis"])
+@pytest.fixture(params=["embedded", pytest.param("redis", marks=pytest.mark.process)])
 def on_each_store(request):
     return request.getfixturevalue("on_redis") if request.param == "redis" else {}
 
