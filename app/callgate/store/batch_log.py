@@ -90,7 +90,9 @@ class BatchLog:
         self._on_interrupt = None
         if self.stored < len(self._events) and not self.state.is_finalized:
             size = sum(len(event.data) for event in self._events)
-            self._context.events.add(lambda: spawn(self._save_and_close()), self._recoveries, size)
+            self._context.events.add(
+                lambda: spawn(self._save_and_close()), None, self._recoveries, size, is_vital=False
+            )
 
     async def _save_and_close(self) -> None:
         await self.save()

@@ -7,7 +7,7 @@ from typing import Any
 from callgate.model import Outcome
 from callgate.store.context import StoreContext
 from callgate.store.leases import Lease
-from callgate.store.pipeline import StoreError, ignore
+from callgate.store.operation import NoRoom, StoreError
 from callgate.store.records import claim_keys, pack_outcome, unpack_outcome
 
 
@@ -71,12 +71,24 @@ class ClaimTerms:
     is_repeatable: bool
     timeout_ms: int
     keep_ms: int
+    is_outcome_optional: bool = False
+    """For a read that no write refers to. A nearly full Redis does not store its result."""
 
 
 class Claim:
     """One call's handle on its key. After `acquire`, either `record` or `release` is due."""
 
-    __slots__ = ("_context", "_is_confirmed", "_keys", "_lease", "_terms", "_token", "topic")
+    __slots__ = (
+        "_context",
+        "_is_confirmed",
+        "_is_recording",
+        "_keep_ms",
+        "_keys",
+        "_lease",
+        "_terms",
+        "_token",
+        "topic",
+    )
 
     def __init__(self, context: StoreContext, terms: ClaimTerms) -> None:
         self._context = context
@@ -85,6 +97,8 @@ class Claim:
         self._token = ""
         self._lease: Lease | None = None  # set from the moment that the key may be ours
         self._is_confirmed = False  # whether Redis has said that it is
+        self._is_recording = False  # whether the outcome is on its way to Redis, or waits for it
+        self._keep_ms = 0  # what `keep_outcome` was asked for meanwhile
         self.topic = self._keys[0]
         """The signal that is sent when the key changes."""
 
@@ -119,14 +133,22 @@ class Claim:
         return state
 
     def record(self, outcome: Outcome) -> asyncio.Future[None]:
-        terms, is_vital = self._terms, self._lease is not None
-        self._drop_lease()
+        """The claim is renewed until the outcome is stored, which a slow or full Redis may delay beyond a lease."""
+        terms, self._is_recording = self._terms, True
         arguments = self._token, terms.keep_ms, terms.fingerprint, terms.tool, terms.client, *pack_outcome(outcome)
-        return self._write("key_record", arguments, size=outcome.size, is_vital=is_vital)
+        return self._context.outcomes.run(
+            "key_record",
+            self._keys,
+            *arguments,
+            size=outcome.size,
+            is_vital=self._lease is not None,
+            is_optional=terms.is_outcome_optional,
+            on_end=self._end_recording,
+        )
 
     def release(self) -> asyncio.Future[None] | None:
         """Free the key, if it may be ours."""
-        if self._lease is None:
+        if self._lease is None or self._is_recording:
             return None
         # An unconfirmed claim may still be on its way to Redis, so its token is revoked as well.
         arguments = self._token, int(not self._is_confirmed)
@@ -145,7 +167,18 @@ class Claim:
 
     def keep_outcome(self, keep_ms: int) -> None:
         """Keep the key's outcome for at least this long from now."""
-        self._write("key_keep", (keep_ms,))
+        if self._is_recording:
+            self._keep_ms = max(self._keep_ms, keep_ms)
+        else:
+            self._write("key_keep", (keep_ms,))
+
+    def _end_recording(self, reply: object) -> None:
+        self._is_recording = False
+        if isinstance(reply, NoRoom) and self._terms.is_outcome_optional:
+            self.release()
+        self._drop_lease()
+        if self._keep_ms:
+            self.keep_outcome(self._keep_ms)
 
     @property
     def _claim_keep_ms(self) -> int:
@@ -155,10 +188,7 @@ class Claim:
     def _write(
         self, name: str, arguments: tuple[Any, ...], *, size: int = 0, is_vital: bool = False
     ) -> asyncio.Future[None]:
-        run, keys = self._context.pipeline.run, self._keys
-        return self._context.outcomes.write(
-            lambda: run(name, keys, *arguments, parse=ignore, size=size), size=size, is_vital=is_vital
-        )
+        return self._context.outcomes.run(name, self._keys, *arguments, size=size, is_vital=is_vital)
 
     def _renew(self) -> None:
         if self._lease:

@@ -14,11 +14,12 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import structlog
 from redis.exceptions import ResponseError
 
+from callgate.store.operation import LateArguments, Operation, StoreError, ignore
 from callgate.store.servers import Invocation, Server
 from callgate.tasks import spawn, stop
 
@@ -36,43 +37,12 @@ _END_OF_WORDS = re.compile(r"[^A-Za-z ']|\B'")
 
 log = structlog.get_logger()
 
-LateArguments = Callable[[], Sequence[bytes]]
-"""Gives an operation's last arguments as its round trip leaves, so that it carries all that is known by then."""
-
-
-class StoreError(Exception):
-    """An operation failed. If it was `sent`, it may have taken effect, or may do so yet."""
-
-    def __init__(self, cause: str, *, sent: bool, is_transient: bool = True) -> None:
-        super().__init__(cause)
-        self.sent = sent
-        self.is_transient = is_transient
-
-
-def ignore(_: object) -> None:
-    """The `parse` of an operation whose reply says nothing."""
-
-
-@dataclass(slots=True)
-class _Operation:
-    name: str
-    keys: Sequence[str]
-    arguments: Sequence[Any]
-    parse: Callable[[Any], Any]
-    reply: asyncio.Future[Any]
-    size: int = 0
-    late_arguments: LateArguments | None = None
-
-    def complete(self) -> Self:
-        if self.late_arguments:
-            last, self.late_arguments = self.late_arguments(), None
-            self.arguments, self.size = (*self.arguments, *last), self.size + sum(map(len, last))
-        return self
+__all__ = ["RedisPipeline", "StoreError", "ignore"]
 
 
 @dataclass(slots=True)
 class _RoundTrip:
-    operations: list[_Operation]
+    operations: list[Operation]
     ticks: int = 0
 
 
@@ -85,6 +55,7 @@ class RedisPipeline:
         self.channel = f"{prefix}:signals"
         self.errors = 0
         """How many operations have failed."""
+        self.skipped = 0
         self.recoveries = 0
         """How often a node has come back."""
         self.on_change: Callable[[], None] = lambda: None
@@ -108,11 +79,13 @@ class RedisPipeline:
 
         `size` is that of any large argument. The future fails with `StoreError`, at once if the node is down.
         """
-        address = self.server.node_of(keys[0])
-        node = self._nodes.get(address) or self._nodes.setdefault(address, _NodeQueue(self))
         reply: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        node.add(_Operation(name, keys, arguments, parse, reply, size, late_arguments))
+        self.send(Operation(name, keys, arguments, parse, reply, size, late_arguments))
         return reply
+
+    def send(self, operation: Operation) -> None:
+        address = self.server.node_of(operation.keys[0])
+        (self._nodes.get(address) or self._nodes.setdefault(address, _NodeQueue(self))).add(operation)
 
     async def watch_for_silence(self) -> None:
         while self.server.can_hang:
@@ -136,20 +109,20 @@ class _NodeQueue:
     def __init__(self, pipeline: RedisPipeline) -> None:
         self.problem: str | None = None
         self._pipeline = pipeline
-        self._queue: deque[_Operation] = deque()
+        self._queue: deque[Operation] = deque()
         self._trips: dict[asyncio.Task[None], _RoundTrip] = {}
         self._is_flush_scheduled = False
         self._recovery: asyncio.Task[None] | None = None
         self._next_probe_at = 0.0
 
-    def add(self, operation: _Operation) -> None:
+    def add(self, operation: Operation) -> None:
         if self.problem:
             self._fail(operation, StoreError(self.problem, sent=False))
             return
         self._queue.append(operation)
         self._schedule_flush()
 
-    def unanswered(self) -> list[_Operation]:
+    def unanswered(self) -> list[Operation]:
         return [*self._queue, *(operation for trip in self._trips.values() for operation in trip.operations)]
 
     def tick(self) -> None:
@@ -179,7 +152,8 @@ class _NodeQueue:
         try:
             while self._queue and len(trip.operations) < _TRIP_OPERATIONS and size < _TRIP_BYTES:
                 trip.operations.append(operation := self._queue.popleft())
-                size += operation.complete().size
+                operation.complete()
+                size += operation.size
             if self._queue:
                 self._schedule_flush()
             await self._exchange(trip.operations)
@@ -189,9 +163,9 @@ class _NodeQueue:
         if self._queue:
             self._schedule_flush()
 
-    async def _exchange(self, operations: list[_Operation]) -> None:
+    async def _exchange(self, operations: list[Operation]) -> None:
         server = self._pipeline.server
-        groups: dict[str, list[_Operation]] = {}
+        groups: dict[str, list[Operation]] = {}
         for operation in operations:
             groups.setdefault(server.slot_of(operation.keys[0]), []).append(operation)
         answers = await server.run([self._invocation(group) for group in groups.values()]) if groups else []
@@ -211,7 +185,7 @@ class _NodeQueue:
         if refusal:
             raise StoreError(refusal, sent=True)
 
-    def _invocation(self, operations: list[_Operation]) -> Invocation:
+    def _invocation(self, operations: list[Operation]) -> Invocation:
         keys: list[str] = []
         arguments: list[Any] = [self._pipeline.channel]
         for operation in operations:
@@ -220,18 +194,20 @@ class _NodeQueue:
             arguments += operation.arguments
         return keys, arguments
 
-    def _resolve(self, operation: _Operation, reply: Any) -> None:
+    def _resolve(self, operation: Operation, reply: Any) -> None:
         try:
             operation.reply.set_result(operation.parse(reply))
         except Exception as error:  # one damaged record must not fail the other operations of its round trip
             log.error("store.refused", operation=operation.name, cause=f"unreadable reply ({type(error).__name__})")
             self._fail(operation, StoreError("a record is unreadable", sent=True, is_transient=False))
 
-    def _fail(self, operation: _Operation, error: StoreError) -> None:
+    def _fail(self, operation: Operation, error: StoreError) -> None:
         if not operation.reply.done():
             self._pipeline.errors += 1
             operation.reply.set_exception(error)
             operation.reply.exception()  # marks it as seen, since nobody need wait for it
+            if operation.on_failure:
+                operation.on_failure(operation, error)
 
     def _fail_all(self, cause: str) -> None:
         self.problem, self._is_flush_scheduled = cause, False
@@ -259,7 +235,7 @@ class _NodeQueue:
                 async with asyncio.timeout(5):
                     await self._pipeline.server.reconnect()
                 async with asyncio.timeout(_TICK_S * _TIMEOUT_TICKS):
-                    await self._exchange([_Operation("probe", [key], (), ignore, asyncio.Future())])
+                    await self._exchange([Operation("probe", [key], (), ignore, asyncio.Future())])
             except Exception as error:
                 self.problem = _describe(error)
             else:
