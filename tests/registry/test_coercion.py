@@ -45,6 +45,7 @@ def kind(name, **properties):
         ({"anyOf": [{"const": "auto"}, INTEGER]}, "10", 10),
         (INTEGERS, '[1, "2"]', [1, 2]),
         (INTEGERS, [1] * 5000 + ["2"], [1] * 5000 + [2]),
+        (INTEGERS, ["-1", "0", "20"] * 5000, [-1, 0, 20] * 5000),
         (INTEGERS, [REFERENCE, "2"], [REFERENCE, 2]),
         ({"prefixItems": [STRING, INTEGER]}, ["1", "1"], ["1", 1]),
         ({"additionalProperties": INTEGER}, {"a": "1"}, {"a": 1}),
@@ -78,7 +79,8 @@ def test_a_refused_value_with_one_reading_is_converted(schema, sent, converted):
         ({"additionalProperties": INTEGER}, {"a": None}),
         ({"oneOf": [kind("a", n=STRING), kind("b", n=INTEGER)]}, {"kind": "a", "n": "1"}),
         ({"anyOf": [kind("a", m=INTEGER, n=STRING), kind("a", m=STRING, n=INTEGER)]}, {"m": "1", "n": "1"}),
-        (INTEGERS, ["1"] * (MAX_STEPS + 1)),
+        (INTEGERS, ["1,2"]),
+        (INTEGERS, ["1.0"] * (MAX_STEPS + 1)),
     ],
     ids=lambda it: str(it)[:25],
 )

@@ -4,6 +4,7 @@ A value is converted only if its schema refuses it, and it has exactly one readi
 that were given are never changed: each step returns a copy, or the very same object if it converted nothing.
 """
 
+import re
 from decimal import Decimal, DecimalException
 from typing import Any
 
@@ -11,13 +12,14 @@ from callgate import jsonio
 from callgate.registry.schemas.names import Renamer, is_reference, with_members
 from callgate.registry.schemas.subschemas import Subschema, size_of, type_of
 
-MAX_STEPS = 2000
+MAX_STEPS = 500
 """Each refused value that is looked at takes one step. Arguments that need more are left as they were sent."""
 _VALUES_A_STEP = 16
 """The validator reads about this many values in the time of a step."""
 _MAX_DEPTH = 32
 _MAX_UNCONVERTED = 20
 """After this many members of one array or object, the call is sure to be refused, and its message is full."""
+_INTEGERS = re.compile(r"(?:-?[1-9][0-9]{0,99},|0,)++")
 
 
 class _TooMuchWork(Exception):
@@ -42,7 +44,7 @@ class _Coercion:
         self._spend(1)
         if isinstance(value, str):
             return self._convert_text(value, schema, depth)
-        if not isinstance(value, dict | list) or is_reference(value) or depth > _MAX_DEPTH:
+        if not (value and isinstance(value, dict | list)) or is_reference(value) or depth > _MAX_DEPTH:
             return value
         for part in schema.parts:
             value = self._convert_members(value, part, schema, depth)
@@ -68,6 +70,8 @@ class _Coercion:
         return value if "string" not in types or schema.accepts(value) else text
 
     def _convert_members(self, container: Any, part: Subschema, whole: Subschema, depth: int) -> Any:
+        if integers := _read_integers(container, part):
+            return integers
         changed, left_out, unconverted = {}, set(), 0
         for key, value, schema, check_s in part.suspects(container):
             if value is None and _is_optional(key, part, whole):
@@ -109,6 +113,17 @@ class _Coercion:
 def _is_optional(name: Any, part: Subschema, whole: Subschema) -> bool:
     is_declared = name in part.keywords.get("properties", ())
     return is_declared and not any(name in it.keywords.get("required", ()) for it in whole.parts)
+
+
+def _read_integers(items: Any, schema: Subschema) -> list[int] | None:
+    """A list of ids as strings is the one long thing that models write wrongly, so it is read in a single step."""
+    if not isinstance(items, list) or "prefixItems" in schema.keywords or "items" not in schema.keywords:
+        return None
+    if set(schema.child("items").types or ()) - {"null"} != {"number"} or set(map(type, items)) != {str}:
+        return None
+    joined = ",".join(items)
+    is_exact = joined.count(",") == len(items) - 1 and _INTEGERS.fullmatch(f"{joined},")
+    return jsonio.loads(f"[{joined}]".encode()) if is_exact else None
 
 
 def _read(text: str) -> Any:

@@ -14,7 +14,7 @@ _MAX_FAULT_CHARS = 300
 _MAX_NAMES = 20
 _MAX_NESTING = 150
 """Of subschemas. It keeps the search within the stack, also for one that refers to itself."""
-_SPARE_S = 0.05
+_SPARE_S = 0.01
 _CAUSES = {
     "const": "is not the constant {}",
     "enum": "is not one of {}",
@@ -47,7 +47,7 @@ class _Place:
     def enter(self, suspect: Suspect) -> "_Place":
         allowance_s, spent_s = self.allowance_s, suspect.check_s
         if spent_s is not None:
-            allowance_s = spent_s + _SPARE_S if allowance_s is None else allowance_s - spent_s
+            allowance_s = 2 * spent_s + _SPARE_S if allowance_s is None else allowance_s - spent_s
         return _Place(f"{self.pointer}/{escape(abbreviate(str(suspect.key)))}", self.nesting + 1, allowance_s)
 
     def fault(self, cause: str) -> str:
