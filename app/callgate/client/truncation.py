@@ -94,7 +94,7 @@ class _Writer:
     def _whole(self, value: Any, room: int) -> str | None:
         """The JSON of `value`, or None as soon as it proves longer than `room`."""
         if not isinstance(value, dict | list):
-            written = value if isinstance(value, _Number) else _quote(value)
+            written = str(value) if type(value) in (int, _Number) else _quote(value)
             return written if len(written) <= room else None
         if room <= self._longer_than.get(id(value), 1):
             return None
