@@ -14,10 +14,10 @@ async def trips_of(start, backend, on_redis, monkeypatch):
     server, trips = gateway.parts.store.pipeline.server, []
     run = server.run
 
-    async def noting(invocations):
+    async def noting(invocations, progress):
         names = {it for _, arguments in invocations for it in arguments if isinstance(it, str)}
         trips.append(sorted(name for name in names if name.startswith(("key_", "limits_", "batch_"))))
-        return await run(invocations)
+        return await run(invocations, progress)
 
     monkeypatch.setattr(server, "run", noting)
 

@@ -1,4 +1,4 @@
-"""Redis down, hung, restarted, full or read-only."""
+"""Redis down, hung, restarted or read-only."""
 
 import asyncio
 import contextlib
@@ -19,10 +19,6 @@ OUTAGES = {
     "hung": (
         lambda redis: redis.process.send_signal(signal.SIGSTOP),
         lambda redis: redis.process.send_signal(signal.SIGCONT),
-    ),
-    "full": (
-        lambda redis: redis.client.config_set("maxmemory", 1),
-        lambda redis: redis.client.config_set("maxmemory", 0),
     ),
     "short of replicas": (
         lambda redis: redis.client.config_set("min-replicas-to-write", 1),

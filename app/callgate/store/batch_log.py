@@ -1,6 +1,9 @@
 """The stored side of a batch, as the worker that runs it writes it. `lua/batches.lua` has the record."""
 
+import asyncio
+import contextlib
 import time
+from bisect import bisect_right
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -8,12 +11,14 @@ from callgate import jsonio
 from callgate.model import Call, Caller, Event
 from callgate.store.context import StoreContext
 from callgate.store.leases import Lease
-from callgate.store.pipeline import StoreError
+from callgate.store.operation import SMALL_BYTES, NoRoom, StoreError, ignore
 from callgate.store.records import pack_event
 from callgate.tasks import spawn
 
 _APPEND_EVENTS = 500
-_APPEND_BYTES = 1024 * 1024
+_APPEND_BYTES = 256 * 1024
+_EVENT_HEAD_BYTES = 32
+"""More than `pack_event` puts before an event's data."""
 
 
 class LogState(NamedTuple):
@@ -35,6 +40,9 @@ class BatchLog:
     """Stores a batch's calls and events, and renews its lease.
 
     It keeps all events until the batch has ended and all are stored, to make up for what Redis missed or lost.
+
+    A nearly full Redis gets no events, only the calls and the lease, so that the batch can still be cancelled, and
+    finalized if its worker dies. If it ends that way it is deleted, and a caller who resumes it sends it again.
     """
 
     def __init__(
@@ -51,6 +59,9 @@ class BatchLog:
         self._caller = caller
         self._on_interrupt: Callable[[LogState], None] | None = on_interrupt
         self._events: list[Event] = []
+        self._offsets = [0]  # for each event, and for the next, the size of all before it
+        self._no_room: NoRoom | None = None  # if that is why the last save failed
+        self._uploading: asyncio.Lock | None = None
         self._calls = bytearray()
         self._calls_stored = 0
         self._recoveries = context.pipeline.recoveries
@@ -66,6 +77,7 @@ class BatchLog:
     def append(self, event: Event) -> int:
         """Returns the id that the event has once it is stored."""
         self._events.append(event)
+        self._offsets.append(self._offsets[-1] + _EVENT_HEAD_BYTES + len(event.data))
         return len(self._events) - 1
 
     @property
@@ -74,12 +86,16 @@ class BatchLog:
         return not self._lease.is_live
 
     async def save(self) -> None:
-        """Store what has been appended so far and renew the lease, if Redis is there."""
+        """Store what has been appended so far and renew the lease, as far as Redis is there and has room."""
         count, self.has_new_calls = len(self._events), False
-        self._recoveries = self._context.pipeline.recoveries
+        self._recoveries, self._no_room = self._context.pipeline.recoveries, None
         try:
-            while not self.state.is_finalized and (not await self._send_page() or self.stored < count):
+            while not self.state.is_finalized and (not await self._store_page() or self.stored < count):
                 pass
+        except NoRoom as error:
+            self._no_room = error
+            with contextlib.suppress(StoreError):
+                await (self._discard() if self._has_ended else self._send(max_bytes=0))
         except StoreError:
             pass  # the next renewal tries again
 
@@ -89,28 +105,50 @@ class BatchLog:
         self._context.signals.forget(f"owner:{self._keys[0]}", self._renew)
         self._on_interrupt = None
         if self.stored < len(self._events) and not self.state.is_finalized:
-            size = sum(len(event.data) for event in self._events)
-            self._context.events.add(
-                lambda: spawn(self._save_and_close()), None, self._recoveries, size, is_vital=False
-            )
+            queue, size = self._context.events, self._offsets[-1] + len(self._calls)
+            if self._no_room:
+                queue.add_optional(self._save_later, self._no_room, size)
+            else:
+                queue.add(self._save_later, None, self._recoveries, size, is_vital=False)
 
-    async def _save_and_close(self) -> None:
-        await self.save()
-        self.close()
+    @property
+    def _has_ended(self) -> bool:
+        return bool(self._events) and self._events[-1].name == "done"
+
+    def _save_later(self) -> None:
+        async def save_and_close() -> None:
+            await self.save()
+            self.close()
+
+        spawn(save_and_close())
 
     def _renew(self) -> None:
         spawn(self.save())
 
-    def _page(self, first: int) -> list[bytes]:
-        entries, size = [], 0
-        for event in self._events[first : first + _APPEND_EVENTS]:
-            if size < _APPEND_BYTES:
-                entries.append(pack_event(event))
-                size += len(event.data)
-        return entries
+    async def _store_page(self) -> bool:
+        """Returns False if Redis turned out to have less than was thought."""
+        if self._page_bytes() <= SMALL_BYTES:
+            return await self._send(SMALL_BYTES)
+        # A large page may take longer than a lease. So the lease goes ahead, and renewals do not send the page again.
+        await self._send(max_bytes=0)
+        self._uploading = self._uploading or asyncio.Lock()
+        async with self._uploading:
+            size = self._page_bytes()
+            return not size or await self._send(size)
 
-    async def _send_page(self) -> bool:
-        """One round trip. Returns False if Redis turned out to have less than was thought."""
+    def _page_bytes(self) -> int:
+        """The size of the next page: the events that fit, but at least one if any is left."""
+        if (first := self.stored) >= len(self._events):
+            return 0
+        return self._offsets[max(first + 1, self._page_end(first, _APPEND_BYTES))] - self._offsets[first]
+
+    def _page_end(self, first: int, max_bytes: int) -> int:
+        if first >= len(self._events):  # Redis may have more: those with which another worker finalized the batch
+            return first
+        return min(first + _APPEND_EVENTS, bisect_right(self._offsets, self._offsets[first] + max_bytes) - 1)
+
+    async def _send(self, max_bytes: int) -> bool:
+        """One round trip: the lease, new calls, and as many events as are there and fit when it leaves."""
         first, calls_size, asked_at = self.stored, len(self._calls), time.monotonic()
         context, age_ms = self._context, int((asked_at - self._caller.arrived) * 1000)
         reply = await context.pipeline.run(
@@ -119,7 +157,9 @@ class BatchLog:
             *(self._caller.client.name, age_ms, context.leases.length_ms, context.batch_ttl_ms),
             *(self._calls_stored, bytes(self._calls[self._calls_stored :]), first),
             parse=_parse_reply,
-            late_arguments=lambda: self._page(first),
+            size=max_bytes if max_bytes > SMALL_BYTES else 0,
+            late_arguments=lambda: [*map(pack_event, self._events[first : self._page_end(first, max_bytes)])],
+            is_optional=max_bytes > 0,
         )
         if reply.has_gap:
             self.stored, self._calls_stored = reply.stored, 0
@@ -131,6 +171,11 @@ class BatchLog:
             if self._on_interrupt:
                 self._on_interrupt(reply.state)
         return not reply.has_gap
+
+    async def _discard(self) -> None:
+        """A batch that has ended without its events must not look as if it still ran, nor as if its worker had died."""
+        self._lease.drop()
+        await self._context.pipeline.run("batch_discard", self._keys, parse=ignore)
 
 
 def _parse_reply(reply: Any) -> _Reply:

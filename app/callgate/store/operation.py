@@ -52,6 +52,8 @@ class Operation:
     on_failure: "Callable[[Operation, StoreError], None] | None" = None
     reply_size: int = 0
     """Known once the script has held back a reply that was too large for its round trip."""
+    is_over: bool = False
+    """Whether it has been answered or has failed. `reply` does not tell, as its waiter may have cancelled it."""
 
     def complete(self) -> None:
         if self.late_arguments:

@@ -133,4 +133,4 @@ class RetryQueue:
             operation.parse(error)
 
     def _resend(self, operation: Operation) -> None:
-        self._pipeline.send(replace(operation, reply=asyncio.get_running_loop().create_future()))
+        self._pipeline.send(replace(operation, is_over=False, reply=asyncio.get_running_loop().create_future()))

@@ -3,25 +3,29 @@
 import asyncio
 import contextlib
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from importlib.resources import files
 from typing import Any
 
 import hiredis
 from redis.asyncio import Redis, RedisCluster, Sentinel
 from redis.asyncio.client import PubSub
-from redis.asyncio.connection import Connection, SSLConnection, parse_url
+from redis.asyncio.connection import Connection as LibraryConnection
+from redis.asyncio.connection import SSLConnection, parse_url
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import NoScriptError, RedisClusterException
 
 from callgate.config import Config
+from callgate.store.connection import Address, Command, Connection, Progress
+from callgate.tasks import spawn
 
 SCRIPT = "\n".join(
     (files(__package__) / "lua" / f"{name}.lua").read_text("utf-8")
     for name in ("prelude", "keys", "breaker", "limits", "batches", "main")
 )
 _SHA = hashlib.sha1(SCRIPT.encode(), usedforsecurity=False).hexdigest()
+_MAX_REDIRECTS = 4
 _SWEEP_S = 30
 _ASK_SENTINEL_S = 0.2
 
@@ -30,65 +34,96 @@ Invocation = tuple[list[str], list[Any]]
 
 
 class Server:
-    """One Redis."""
+    """One Redis, or one endpoint in front of several."""
 
-    can_hang = True
+    is_remote = True
 
-    def __init__(self, client: Any) -> None:
+    def __init__(self, client: Any, settings: Any) -> None:
+        """`settings` is an unconnected connection of the client's, which says how to connect."""
+        self.is_sharded = False
+        """Whether a run of the script may touch only the keys of one slot."""
         self._client = client
+        self._settings = settings
+        self._address: Address | None = getattr(settings, "path", None) or (settings.host, settings.port)
+        self._idle: dict[Address | None, list[Connection]] = {}
 
     def node_of(self, key: str) -> str:
         """Keys on different nodes travel, and fail, apart."""
         return ""
 
-    def slot_of(self, key: str) -> str:
-        """Keys in one slot may share a run of the script."""
-        return ""
+    def run(self, invocations: Sequence[Invocation], progress: Progress) -> Awaitable[list[Any]]:
+        """Send invocations for one node together. Each gets its reply, or a `hiredis.ReplyError` if it did not run."""
+        commands = [("EVALSHA", _SHA, len(keys), *keys, *arguments) for keys, arguments in invocations]
+        return self._ask(self._address_of(invocations[0][0][0]), commands, progress)
 
-    async def run(self, invocations: Sequence[Invocation]) -> list[Any]:
-        ((keys, arguments),) = invocations
-        pool = self._client.connection_pool
-        connection = await pool.get_connection()
-        try:
-            return [await self._ask(connection, ("EVALSHA", _SHA, len(keys), *keys, *arguments))]
-        except NoScriptError:
-            return [await self._ask(connection, ("EVAL", SCRIPT, len(keys), *keys, *arguments))]
-        finally:
-            await pool.release(connection)
+    async def run_again(self, invocation: Invocation, refusal: Any, progress: Progress) -> Any:
+        """Do what a refusal asks for: send the script itself, or turn to another node. Returns the last reply."""
+        keys, arguments = invocation
+        address, reply = self._address_of(keys[0]), refusal
+        for _ in range(_MAX_REDIRECTS):
+            if not isinstance(reply, hiredis.ReplyError):
+                break
+            code, target = str(reply).split()[0], str(reply).split()[-1]
+            if code in ("MOVED", "ASK") and isinstance(self, Cluster):
+                address = await self.follow(keys[0], target, is_for_good=code == "MOVED")
+            elif code != "NOSCRIPT":
+                break
+            asking = [("ASKING",)] if code == "ASK" else []
+            *_, reply = await self._ask(address, [*asking, ("EVAL", SCRIPT, len(keys), *keys, *arguments)], progress)
+        return reply
 
-    async def reconnect(self) -> None:
-        """Forget idle connections, which may lead to a server that is no longer the primary."""
-        await self._client.connection_pool.disconnect(inuse_connections=False)
+    async def reconnect(self, key: str) -> None:
+        """Find this key's server anew, and forget idle connections to it, which may have failed unnoticed."""
+        self._close_idle(self._address_of(key))
+        await self._discover()
 
     def subscriber(self) -> PubSub:
         subscriber: PubSub = self._client.pubsub()
         return subscriber
 
-    async def eviction_policies(self) -> set[str]:
-        return {(await self._client.info("memory")).get("maxmemory_policy", "noeviction")}
-
     async def maintain(self) -> None:
         """The background work that this kind of server needs, until it is cancelled."""
 
     async def close(self) -> None:
+        for address in self._idle:
+            self._close_idle(address)
         await self._client.aclose()
 
-    async def _ask(self, connection: Connection, command: tuple[Any, ...]) -> Any:
-        """Packed in C: the client's own way looks at each argument in Python, which costs a tenth of a call."""
-        await connection.send_packed_command(hiredis.pack_command(command))
-        return await connection.read_response()
+    def _address_of(self, key: str) -> Address | None:
+        """None until `_discover` has found it."""
+        return self._address
+
+    async def _discover(self) -> None:
+        """Ask where the data is, if it can move."""
+
+    def _ask(self, address: Address | None, commands: list[Command], progress: Progress) -> Awaitable[list[Any]]:
+        idle = self._idle.get(address)
+        while idle:
+            if (connection := idle.pop()).is_open:
+                return connection.ask(commands, progress)
+        return spawn(self._connect_and_ask(address, commands, progress))
+
+    async def _connect_and_ask(self, address: Address | None, commands: list[Command], progress: Progress) -> list[Any]:
+        if address is None:
+            await self._discover()
+            address = self._address
+        assert address is not None
+        connection = await Connection.open(address, self._settings, self._idle.setdefault(address, []), progress)
+        return await connection.ask(commands, progress)
+
+    def _close_idle(self, address: Address | None) -> None:
+        idle = self._idle.get(address)
+        while idle:
+            idle.pop().close()
 
 
 class Embedded(Server):
-    can_hang = False
+    is_remote = False
 
     def __init__(self) -> None:
         from fakeredis import FakeAsyncRedis, FakeServer
 
-        super().__init__(FakeAsyncRedis(server=FakeServer(), protocol=2, max_connections=1024))
-
-    async def eviction_policies(self) -> set[str]:
-        return {"noeviction"}
+        super().__init__(FakeAsyncRedis(server=FakeServer(), protocol=2, max_connections=1024), LibraryConnection())
 
     async def maintain(self) -> None:
         """It drops expired keys only when it is asked about them."""
@@ -96,52 +131,73 @@ class Embedded(Server):
             await asyncio.sleep(_SWEEP_S)
             await self._client.dbsize()
 
+    def _ask(self, address: Address | None, commands: list[Command], progress: Progress) -> Awaitable[list[Any]]:
+        return spawn(self._ask_in_process(*commands))
+
+    async def _ask_in_process(self, command: Command) -> list[Any]:
+        pool = self._client.connection_pool
+        connection = await pool.get_connection()
+        try:
+            await connection.send_packed_command(hiredis.pack_command(command))
+            return [await connection.read_response()]
+        except NoScriptError:
+            return [hiredis.ReplyError("NOSCRIPT")]
+        finally:
+            await pool.release(connection)
+
 
 class Primary(Server):
     """The one that Sentinel names."""
+
+    def __init__(self, client: Any) -> None:
+        super().__init__(client, client.connection_pool.make_connection())
+        self._address = None
 
     async def maintain(self) -> None:
         """A primary that is replaced while it lives goes on taking writes for ten seconds, and then loses them."""
         while True:
             await asyncio.sleep(_ASK_SENTINEL_S)
             with contextlib.suppress(Exception):  # the primary can be used without its sentinels
-                await self._client.connection_pool.get_master_address()  # a new one makes the pool reconnect
+                await self._discover()
+
+    async def _discover(self) -> None:
+        former, self._address = self._address, await self._client.connection_pool.get_master_address()
+        if former != self._address:
+            self._close_idle(former)
 
 
 class Cluster(Server):
+    def __init__(self, client: Any, settings: Any) -> None:
+        super().__init__(client, settings)
+        self.is_sharded = True
+        self._address = None  # any node, for the keys whose own is not known
+
     def node_of(self, key: str) -> str:
+        return str(self._address_of(key))
+
+    async def follow(self, key: str, target: str, *, is_for_good: bool) -> Address:
+        """The address in a redirection. If the slot has moved for good, others may have too."""
+        host, _, port = target.rpartition(":")
+        if is_for_good and self._address_of(key) != (host, int(port)):
+            await self._discover()
+        return host or self._settings.host, int(port)
+
+    def _address_of(self, key: str) -> Address | None:
         try:
-            return str(self._client.get_node_from_key(key).name)
-        except RedisClusterException:  # the slots are not known yet
-            return ""
+            node = self._client.get_node_from_key(key)
+        except RedisClusterException:
+            return self._address
+        return node.host, int(node.port)
 
-    def slot_of(self, key: str) -> str:
-        return key.partition("{")[2].partition("}")[0]
-
-    async def run(self, invocations: Sequence[Invocation]) -> list[Any]:
-        replies = await self._pipeline("EVALSHA", _SHA, invocations)
-        if unknown := [place for place, reply in enumerate(replies) if isinstance(reply, NoScriptError)]:
-            again = await self._pipeline("EVAL", SCRIPT, [invocations[place] for place in unknown])
-            for place, reply in zip(unknown, again, strict=True):
-                replies[place] = reply
-        for reply in replies:
-            if isinstance(reply, Exception):
-                raise reply
-        return replies
-
-    async def reconnect(self) -> None:
+    async def _discover(self) -> None:
         await self._client.nodes_manager.initialize()
+        node = self._client.get_default_node()
+        self._address = node.host, int(node.port)
 
-    async def eviction_policies(self) -> set[str]:
-        await self._client.initialize()
-        nodes = [await self._client.info("memory", target_nodes=node) for node in self._client.get_primaries()]
-        return {info.get("maxmemory_policy", "noeviction") for info in nodes}
 
-    async def _pipeline(self, command: str, script: str, invocations: Sequence[Invocation]) -> list[Any]:
-        pipeline = self._client.pipeline()
-        for keys, arguments in invocations:
-            pipeline.execute_command(command, script, len(keys), *keys, *arguments)
-        return list(await pipeline.execute(raise_on_error=False))
+def tag_of(key: str) -> str:
+    """Keys with one tag are in one slot."""
+    return key.partition("{")[2].partition("}")[0]
 
 
 def connect(config: Config) -> Server:
@@ -167,10 +223,10 @@ def connect(config: Config) -> Server:
         return Primary(sentinels.master_for(sentinel.service, **options | primary | tls))
     if not config.redis_url:
         return Embedded()
+    client: Any = Redis.from_url(config.redis_url, **options)
+    settings = client.connection_pool.make_connection()  # raises for an unknown option in the URL
     if config.redis_cluster:
         # Asking for the slots must give up on a hung node, to get to the next.
         options |= {"socket_timeout": 2, "require_full_coverage": False}
-        return Cluster(RedisCluster.from_url(config.redis_url, **options))
-    client: Any = Redis.from_url(config.redis_url, **options)
-    client.connection_pool.make_connection()  # raises for an unknown option in the URL
-    return Server(client)
+        return Cluster(RedisCluster.from_url(config.redis_url, **options), settings)
+    return Server(client, settings)

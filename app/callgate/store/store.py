@@ -14,16 +14,20 @@ from callgate.model import Caller
 from callgate.store.batch_log import BatchLog, LogState
 from callgate.store.batch_reader import Batches
 from callgate.store.breaker import Breaker
+from callgate.store.causes import IS_A_CLUSTER, IS_NO_CLUSTER
 from callgate.store.context import StoreContext
 from callgate.store.key_admin import KeyAdmin
 from callgate.store.keys import Claim, ClaimTerms
 from callgate.store.leases import Leases
 from callgate.store.limits import Limiter
 from callgate.store.pipeline import RedisPipeline, StoreError, ignore
+from callgate.store.records import SHARDS
 from callgate.store.retry_queue import RetryQueue
 from callgate.store.servers import connect
 from callgate.store.signals import Signals
-from callgate.tasks import Supervisor, spawn, wait_for_event
+from callgate.tasks import Supervisor, wait_for_event
+
+_START_PROBES = 32
 
 log = structlog.get_logger()
 
@@ -56,7 +60,8 @@ class Store:
         self._breakers: dict[str, Breaker] = {}
         self._is_back = asyncio.Event()
         self._changed_at = -math.inf
-        pipeline.on_change = self._catch_up
+        self._source = config.source
+        pipeline.on_change, pipeline.on_measured = self._catch_up, self._use_room
 
     @property
     def problem(self) -> str | None:
@@ -67,6 +72,16 @@ class Store:
     def errors(self) -> int:
         """How many operations have failed."""
         return self.pipeline.errors
+
+    @property
+    def skipped(self) -> int:
+        """How many batches and reads' results were not stored because Redis was nearly full."""
+        return self.pipeline.skipped
+
+    @property
+    def used_share(self) -> float:
+        """How much of its `maxmemory` the fullest node of Redis uses. 0 without one."""
+        return self.pipeline.used_share
 
     @property
     def has_just_recovered(self) -> bool:
@@ -83,31 +98,40 @@ class Store:
         return self._breakers.get(tool) or self._breakers.setdefault(tool, Breaker(self.context, tool, policy))
 
     async def start(self) -> None:
-        """Returns also when Redis is down: the worker then serves what it can, and recovers by itself."""
+        """Returns also when Redis is down: the worker then serves what it can, and recovers by itself.
+
+        Raises `ConfigError` if `redis_cluster` does not match the Redis that answers.
+        """
         self.loops.start("leases", self.context.leases.renew_forever)
         self.loops.start("signals", self.signals.receive_forever)
         self.loops.start("limits", self.limiter.purge_forever)
-        self.loops.start("redis_timeouts", self.pipeline.watch_for_silence)
+        self.loops.start("redis_timeouts", self.pipeline.watch_nodes)
         self.loops.start("redis_maintenance", self.pipeline.server.maintain)
+        # Keys of many slots together show at once whether there are shards behind the address.
+        keys = [self.context.key("probe", shard) for shard in SHARDS[:_START_PROBES]]
         with contextlib.suppress(StoreError):
-            await self.pipeline.run("probe", [self.context.key("probe", "start")], parse=ignore)
+            await self.pipeline.run("probe", keys[:1], parse=ignore)
+            await asyncio.gather(*(self.pipeline.run("probe", [key], parse=ignore) for key in keys))
+            await self.pipeline.measure()
             await wait_for_event(self.signals.connected, 2)
-            await self._warn_of_eviction()
+        if self.problem in (IS_A_CLUSTER, IS_NO_CLUSTER):
+            raise self._source.error(("redis_url",), self.problem)
 
     async def flush(self, seconds: float) -> None:
         """Give a Redis that is away this long to come back and take the outcomes that only this worker knows."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 await self.pipeline.flush()
-                while self.context.outcomes:
+                if self.context.outcomes:
                     log.warning("store.waiting", outcomes=len(self.context.outcomes))
+                while self.context.outcomes:
                     self._is_back.clear()
                     await self._is_back.wait()
                     await self.pipeline.flush()
 
     async def close(self) -> None:
         await self.pipeline.flush()
-        self.pipeline.on_change = lambda: None
+        self.pipeline.on_change = self.pipeline.on_measured = lambda: None
         await self.pipeline.close()
         await self.loops.stop()
         await self.pipeline.server.close()
@@ -121,11 +145,9 @@ class Store:
         self.signals.notify_all()
         if not self.problem:
             self._is_back.set()
-            spawn(self._warn_of_eviction())  # it may be another server now
 
-    async def _warn_of_eviction(self) -> None:
-        with contextlib.suppress(Exception):  # a hosted Redis may refuse to tell
-            async with asyncio.timeout(2):
-                for policy in await self.pipeline.server.eviction_policies() - {"noeviction"}:
-                    risk = "Redis may evict keys, and a write whose key is lost can run twice"
-                    log.warning("store.evicts", maxmemory_policy=policy, risk=risk, mend="set it to noeviction")
+    def _use_room(self) -> None:
+        """A node has said how full it is. Send what has waited for room, if it fits now."""
+        self.context.outcomes.retry_what_fits()
+        self.context.events.retry_what_fits()
+        self._is_back.set()

@@ -65,6 +65,23 @@ function op.batch_append(keys, client, age_ms, lease_ms, ttl_ms, calls_at, calls
   return { batch.count, has_gap and 1 or 0, batch.cancel, batch.sealed }
 end
 
+-- The owner ends a batch whose events Redis had no room for. A caller that finds no batch sends its request again,
+-- which it must not do after a cancel. So a cancelled batch stays, with its lease ended, for a reader to finalize.
+function op.batch_discard(keys)
+  local key, batch = keys[1], read_batch(keys[1])
+  if not batch or batch.ended then
+    return 0
+  elseif batch.cancel == 1 then
+    redis.call('HSET', key, 'lease', now, 'reported', 1)
+  else
+    redis.call('DEL', key)
+  end
+  if batch.watched then
+    signal(key)
+  end
+  return 1
+end
+
 -- Returns the batch's head, a page of events from `first` (none if that is negative) and, if asked for, its calls.
 function op.batch_read(keys, first, watch, with_calls)
   local key, batch = keys[1], read_batch(keys[1])

@@ -1,16 +1,58 @@
--- ARGV holds, for each operation: its name, how many keys and arguments it takes, and those arguments.
+-- ARGV[2] is the largest reply that one operation may give in this round trip. After it, ARGV holds for each operation:
+-- its name, how many keys and arguments it takes, and those arguments.
 -- Once the reply is large the rest is left undone, and the worker sends that again.
 
-local replies, errors = {}, {}
-local key_at, arg_at = 1, 2
-while arg_at <= #ARGV and served < 8 * 1024 * 1024 do
+local MAX_REPLY = tonumber(ARGV[2])
+local MAX_SERVED = 8 * 1024 * 1024
+local MAX_ON_FULL_REDIS = 32 * 1024
+
+function op.memory()
+  local info = redis.pcall('INFO', 'memory')
+  return type(info) == 'string' and info or ''
+end
+
+local function text_of(failure)
+  return type(failure) == 'table' and failure.err or tostring(failure)
+end
+
+-- A full Redis takes no new records. But what has begun must be able to end, and limits must hold. So a small change
+-- to a record that exists goes through, as do limits and breakers, whose size is bounded.
+local function may_run_on_full_redis(name, keys, first_arg, last_arg)
+  local size = 0
+  for i = first_arg, last_arg do
+    size = size + #ARGV[i]
+  end
+  local is_bounded = name == 'probe' or string.find(name, '^limits_') or string.find(name, '^breaker_')
+  return size <= MAX_ON_FULL_REDIS and (is_bounded or redis.call('EXISTS', keys[1]) == 1)
+end
+
+-- Redis refuses for lack of memory only a script's first write, so an operation that it refused has changed nothing.
+-- After a write that needs no memory, such as deleting a key that is not there, it lets the script go on.
+local function run(name, keys, first_arg, last_arg)
+  local ok, reply = pcall(op[name], keys, unpack(ARGV, first_arg, last_arg))
+  if not ok and string.find(text_of(reply), 'OOM ') and may_run_on_full_redis(name, keys, first_arg, last_arg) then
+    redis.call('DEL', keys[1] .. ':none')
+    return pcall(op[name], keys, unpack(ARGV, first_arg, last_arg))
+  end
+  return ok, reply
+end
+
+-- Each entry of `undone` is an operation's place and either its error or the size of a reply that was held back.
+-- Only operations that change nothing serve results, so the worker can ask again where a large reply delays no other.
+local replies, undone, held_back = {}, {}, 0
+local key_at, arg_at = 1, 3
+while arg_at <= #ARGV and served < MAX_SERVED and served - held_back < 2 * MAX_REPLY do
   local key_end = key_at + tonumber(ARGV[arg_at + 1]) - 1
   local arg_end = arg_at + 2 + tonumber(ARGV[arg_at + 2])
-  local ok, reply = pcall(op[ARGV[arg_at]], { unpack(KEYS, key_at, key_end) }, unpack(ARGV, arg_at + 3, arg_end))
+  local served_before = served
+  local ok, reply = run(ARGV[arg_at], { unpack(KEYS, key_at, key_end) }, arg_at + 3, arg_end)
   if not ok then
-    errors[#errors + 1] = { #replies, type(reply) == 'table' and reply.err or tostring(reply) }
+    undone[#undone + 1] = { #replies, text_of(reply) }
+  elseif served - served_before > MAX_REPLY then
+    undone[#undone + 1] = { #replies, served - served_before }
+    ok, held_back = false, held_back + served - served_before
   end
   replies[#replies + 1] = ok and reply or 0
   key_at, arg_at = key_end + 1, arg_end + 1
 end
-return { replies, errors }
+return { replies, undone }
