@@ -7,6 +7,7 @@ from enum import StrEnum
 from typing import Any
 
 from callgate import jsonio
+from callgate.memory import Account
 
 DEFAULT_CONCURRENCY = 8
 """Attempts of one batch that run at once, unless it says otherwise."""
@@ -182,3 +183,5 @@ class Caller:
     trace: Mapping[str, str] = field(default_factory=dict)
     """W3C trace context headers."""
     arrived: float = field(default_factory=time.monotonic)
+    account: Account = field(default_factory=Account)
+    """Counts the memory that is held for the request."""

@@ -9,6 +9,7 @@ from fastapi import FastAPI
 
 from callgate.api import batches, health, keys, mcp, schemas, status, stored, tools, turns, ui
 from callgate.api.auth import AuthMiddleware
+from callgate.api.buffering import BufferingMiddleware
 from callgate.api.gateway import Gateway
 from callgate.api.problems import answer_with_problems
 from callgate.config import Config, load_config
@@ -44,6 +45,7 @@ def create_app(config: Config | Mapping[str, Any] | str | os.PathLike[str]) -> F
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.gateway = gateway
+    app.add_middleware(BufferingMiddleware, budget=gateway.memory)
     app.add_middleware(AuthMiddleware, take_snapshot=lambda: gateway.snapshot)
     answer_with_problems(app)
     # The busiest route has nothing for FastAPI to inject, so it is served bare. Its router only documents it.

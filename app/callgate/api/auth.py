@@ -49,6 +49,12 @@ def client_of(request: Request) -> Identity:
     return client
 
 
+def client_name_in(scope: Scope) -> str:
+    """Empty on a public route."""
+    client: Identity = scope.get(_IDENTITY, _ANYONE)
+    return client.name
+
+
 async def require_admin(request: Request) -> None:
     if not client_of(request).admin:
         raise Problem(403, "Authorization: this route is for clients with `admin: true`")

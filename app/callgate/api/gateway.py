@@ -10,6 +10,7 @@ from callgate.clock import Clock
 from callgate.config import Config
 from callgate.dispatch import Dispatcher
 from callgate.dispatch.orphans import Orphans
+from callgate.memory import MemoryBudget
 from callgate.registry import Registry
 from callgate.registry.snapshot import Snapshot
 from callgate.store import Store
@@ -28,9 +29,11 @@ class Gateway:
         self.config = config
         self.registry = Registry(config)
         self.store = Store(config)
+        max_bytes = config.limits.max_buffered_bytes
+        self.memory = MemoryBudget(max_bytes, config.share_of_one_client(max_bytes))
         self.dispatcher = Dispatcher(self.store, Clock())
         self.orphans = Orphans(self.store, lambda: self.registry.tools, self.dispatcher.observers)
-        self.metrics = Metrics(self.registry, self.store, self.dispatcher.load)
+        self.metrics = Metrics(self.registry, self.store, self.dispatcher.load, self.memory)
         self.dispatcher.observers.add(self.metrics)
         self.dispatcher.observers.add(Logs(config))
         self.closing = asyncio.Event()

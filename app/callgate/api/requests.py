@@ -10,8 +10,11 @@ from starlette.requests import ClientDisconnect
 
 from callgate import jsonio
 from callgate.api.auth import client_of, snapshot_of
+from callgate.api.buffering import PIECE_BYTES, account_of
 from callgate.api.problems import Problem, wrong_shape
 from callgate.clock import Timeout
+from callgate.dispatch.load import check_memory
+from callgate.memory import CallerWait, CutOff, Patience, parsed_size
 from callgate.model import Caller
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -30,7 +33,8 @@ def caller_of(request: Request) -> Caller:
         headers[name] = value
     key = headers.get(b"idempotency-key")
     context = _context(headers[b"callgate-context"]) if b"callgate-context" in headers else {}
-    return Caller(client_of(request), context, key.decode("latin-1") if key else None, trace_of(headers))
+    request_key = key.decode("latin-1") if key else None
+    return Caller(client_of(request), context, request_key, trace_of(headers), account=account_of(request))
 
 
 def read_query(request: Request, model: type[Model]) -> Model:
@@ -57,32 +61,51 @@ async def read_json(request: Request) -> Any:
 
 
 async def read_body(request: Request) -> bytes:
-    limit = snapshot_of(request).config.limits.max_body_bytes
+    """A body that is to be parsed as JSON. Raises `Unavailable` if the worker has no memory for that."""
+    limit, account = snapshot_of(request).config.limits.max_body_bytes, account_of(request)
     size, parts = int(request.headers.get("content-length", 0)), []
     if size <= limit:
         size = 0
         async for chunk in chunks_of(request):
             parts.append(chunk)
+            account.add(len(chunk))
             if (size := size + len(chunk)) > limit:
                 break
     if size > limit:
         raise Problem(413, f"body: is over the limit of {limit} bytes (max_body_bytes)")
-    return b"".join(parts)
+    body = b"".join(parts)
+    growth = parsed_size(body) - size
+    check_memory(account, adding=growth)
+    account.add(growth)
+    return body
 
 
 async def chunks_of(request: Request) -> AsyncIterator[bytes]:
-    """The body as it comes. Raises ClientDisconnect if it breaks off, and a 408 `Problem` if it falls silent."""
-    idle_ms, has_more = snapshot_of(request).config.limits.upload_idle_ms, True
+    """The body as it comes, and as the memory budget allows. The caller counts what it keeps of it.
+
+    Raises ClientDisconnect if it breaks off, a 408 `Problem` if it falls silent, and `Unavailable` if memory runs out
+    before anything has run.
+    """
+    idle_ms, account = snapshot_of(request).config.limits.upload_idle_ms, account_of(request)
+    wait, progress, has_more = CallerWait(account, Patience.CAN_RESEND), 0, True
     while has_more:
+        if account.has_batch:
+            await account.wait_for_room()
+        else:
+            check_memory(account)
         try:
-            with Timeout(idle_ms / 1000):
+            with Timeout(idle_ms / 1000), wait:
                 message = await request.receive()
+        except CutOff:
+            raise Problem(408, "body: stalled while this worker was short of memory (max_buffered_bytes)") from None
         except TimeoutError:
             raise Problem(408, f"body: nothing came for {idle_ms} ms (upload_idle_ms)") from None
         if message["type"] == "http.disconnect":
             raise ClientDisconnect
-        has_more = message.get("more_body", False)
-        yield message.get("body", b"")
+        chunk, has_more = message.get("body", b""), message.get("more_body", False)
+        if (progress := progress + len(chunk)) >= PIECE_BYTES:  # a byte now and then must not pass for progress
+            wait.lag_s = progress = 0
+        yield chunk
 
 
 def _parse(place: str, data: bytes) -> Any:

@@ -10,10 +10,12 @@ from fastapi.responses import StreamingResponse
 from callgate import jsonio
 from callgate.api import schemas
 from callgate.api.auth import client_of
+from callgate.api.buffering import account_of
 from callgate.api.gateway import gateway_of
 from callgate.api.problems import Problem
 from callgate.api.streaming import EventStream
 from callgate.dispatch.reader import BatchReader
+from callgate.memory import Patience
 from callgate.model import Event
 from callgate.store import Page
 from callgate.tasks import spawn
@@ -41,6 +43,7 @@ async def follow_batch(
     first = int(last_event_id) + 1 if last_event_id else 0
     if page.ended and first >= page.count:
         return Response(status_code=204)  # which tells an EventSource not to connect again
+    account_of(request).reader_patience = Patience.CAN_RESUME
     return EventStream(batch_id, _follow(request, _reader(request, batch_id), first), is_over=lambda: True)
 
 
@@ -67,20 +70,20 @@ def _no_such_batch() -> Problem:
 
 def _reader(request: Request, batch_id: str) -> BatchReader:
     gateway = gateway_of(request)
-    return BatchReader(gateway.store.batches, batch_id, gateway.orphans)
+    return BatchReader(gateway.store.batches, batch_id, gateway.orphans, account_of(request))
 
 
-async def _json_form(page: Page, events: AsyncIterator[Event]) -> AsyncIterator[bytes]:
+async def _json_form(page: Page, pages: AsyncIterator[list[Event]]) -> AsyncIterator[bytes]:
     """Piece by piece, so that a slow reader of a large batch costs little memory."""
     so_far = {"succeeded": page.succeeded, "failed": page.failed, "duration_ms": float(page.now - page.opened)}
     summary, comma = jsonio.dumps({"batch_id": page.batch_id, **so_far, "budget_left": None}), b""
     yield b'{"state":"%s","results":[' % (b"done" if page.ended else b"running")
-    async for event in events:
-        if event.name == "result":
-            yield comma + event.data
+    async for events in pages:
+        if any(event.name == "result" for event in events):
+            yield comma + b",".join(event.data for event in events if event.name == "result")
             comma = b","
-        elif event.name == "done":
-            summary = event.data
+        if events[-1].name == "done":
+            summary = events[-1].data
     yield b"]," + summary[1:]
 
 

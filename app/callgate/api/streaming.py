@@ -6,18 +6,19 @@ stops nothing: what is sent to it is dropped.
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 
 from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
+from callgate.api.buffering import PIECE_BYTES, account_of
 from callgate.dispatch import Batch
+from callgate.memory import LARGE_BYTES, CutOff, Patience
 from callgate.model import Event
 from callgate.tasks import spawn
 
 _HEARTBEAT_S = 10
 _STALL_S = 300
-_WRITE_BYTES = 256 * 1024
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache, no-transform"),
@@ -30,10 +31,33 @@ async def respond(request: Request, batch: Batch) -> Response:
     accept = ",".join(request.headers.getlist("accept")).lower()
     if "application/json" not in accept or "text/event-stream" in accept:
         return EventStream(batch.id, batch.events(), is_over=lambda: batch.has_ended)
-    events = [event async for page in batch.events() for event in page]
-    results = b",".join(event.data for event in events if event.name == "result")
-    body = b'%s,"state":"done","results":[%s]}' % (events[-1].data[:-1], results)
-    return Response(body, headers={"Callgate-Batch-Id": batch.id}, media_type="application/json")
+    account, parts, summary = account_of(request), [], b""
+    async for page in batch.events():
+        results = [event.data for event in page if event.name == "result"]
+        account.add(sum(len(data) for data in results if len(data) > LARGE_BYTES))  # the batch may let go of those
+        parts += [part for data in results for part in (b",", data)]
+        summary = page[-1].data
+    if account.reader_patience is Patience.CAN_RESUME:  # not where it broke off, but it can read the batch again
+        account.reader_patience = Patience.CAN_RESEND
+    return _JsonDocument(batch.id, [summary[:-1], b',"state":"done","results":[', *parts[1:], b"]}"])
+
+
+class _JsonDocument(Response):
+    """Is sent from its parts, since joining them would hold all results a second time."""
+
+    def __init__(self, batch_id: str, parts: list[bytes]) -> None:
+        self.status_code, self.background = 200, None
+        self.raw_headers = [
+            (b"callgate-batch-id", batch_id.encode()),
+            (b"content-length", b"%d" % sum(map(len, parts))),
+            (b"content-type", b"application/json"),
+        ]
+        self._parts = parts
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        for piece, is_last in _pieces(self._parts):
+            await send({"type": "http.response.body", "body": piece, "more_body": not is_last})
 
 
 class EventStream(Response):
@@ -58,11 +82,9 @@ class EventStream(Response):
 
     async def _stream(self) -> None:
         async for events in self._pages:
-            *parts, last = _frames(events)
-            for part in parts:
-                await self._write(part)
             is_done = bool(events) and events[-1].name == "done"
-            await self._write(last, more=not is_done)
+            for piece, is_last in _pieces(_frames(events)):
+                await self._write(piece, more=not (is_last and is_done))
             if is_done:
                 return
         await self._write(b"", more=False)
@@ -85,19 +107,28 @@ class EventStream(Response):
         self._timer = self._loop.call_later(left_s if left_s >= 0.01 else _HEARTBEAT_S, self._mind_silence)
 
     async def _write_comment(self) -> None:
-        with contextlib.suppress(RuntimeError, OSError):  # the stream has ended meanwhile
+        if self._is_writing:  # an event has begun meanwhile, and must not be split
+            return
+        with contextlib.suppress(RuntimeError, OSError, CutOff):  # the stream has ended meanwhile
             await self._write(b": still here\n\n")
 
 
 def _frames(events: list[Event]) -> Iterator[bytes]:
-    """Events that are ready together share a write, up to a size that keeps the connection's buffer small."""
-    frames: list[bytes] = []
-    size = 0
     for event in events:
-        if size > _WRITE_BYTES:
-            yield b"".join(frames)
-            frames, size = [], 0
-        id_line = b"" if event.id is None else b"id: %d\n" % event.id
-        frames.append(b"event: %s\n%sdata: %s\n\n" % (event.name.encode(), id_line, event.data))
-        size += len(event.data)
-    yield b"".join(frames)
+        yield b"event: %s\n%sdata: " % (event.name.encode(), b"" if event.id is None else b"id: %d\n" % event.id)
+        yield event.data
+        yield b"\n\n"
+
+
+def _pieces(parts: Iterable[bytes]) -> Iterator[tuple[bytes, bool]]:
+    """The parts as writes of a bounded size, each with whether it is the last. Small parts share a write."""
+    piece: list[bytes] = []
+    room = PIECE_BYTES
+    for part in parts:
+        start = 0
+        while len(part) - start > room:
+            yield b"".join([*piece, part[start : start + room]]), False
+            piece, start, room = [], start + room, PIECE_BYTES
+        piece.append(part[start:])
+        room -= len(part) - start
+    yield b"".join(piece), True

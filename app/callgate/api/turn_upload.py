@@ -9,10 +9,12 @@ import structlog
 from starlette.requests import ClientDisconnect
 
 from callgate.api.problems import Problem
-from callgate.dispatch import Batch, Dispatcher, Options
+from callgate.dispatch import Batch, Dispatcher, Options, OverQuota, Unavailable
 from callgate.dispatch.early import EarlyStart
+from callgate.dispatch.load import check_memory
 from callgate.formats import BadBody, NotJson, TooLarge, Turn, WrongShape
-from callgate.model import Call, Caller, Result
+from callgate.memory import parsed_size
+from callgate.model import Call, Caller, Error, Kind, Result
 from callgate.registry.snapshot import Snapshot
 from callgate.tasks import spawn, wait_for_event
 
@@ -21,6 +23,10 @@ _REFUSABLE_S = 0.25
 _BURST_BYTES = 64 * 1024
 """A chunk of this size has been waiting for the gateway, not for the model."""
 _BURST_S = 0.05
+_SMALL_EVENT_BYTES = 512
+_TOO_MANY_OPEN = Error(
+    Kind.RATE_LIMITED, "Not run, because too many calls are open (max_open_calls). Try again.", retry_after_ms=1000
+)
 _STATUSES = {NotJson: 400, TooLarge: 413, WrongShape: 422}
 
 
@@ -46,20 +52,26 @@ class TurnUpload:
         self._has_work = asyncio.Event()
         self._is_known = asyncio.Event()
         self._is_behind = False
+        self._is_stream = False
+        self._over_quota: Error | None = None
 
     async def start(self, chunks: AsyncIterator[bytes]) -> Batch:
-        """Raises `Problem` or `Unavailable`, and has then run nothing."""
+        """Raises `Problem`, `Unavailable` or `OverQuota`, and has then run nothing."""
         reading = spawn(self._read(chunks))
         try:
             await self._wait_for_a_verdict()
-            if reading.done() and (fault := reading.exception()) and not self._ready:
+            fault = reading.exception() if reading.done() else None
+            if fault and (isinstance(fault, Unavailable) or not self._ready):
                 self._refuse(fault)
+            if reading.done():
+                self._end_turn(reading, None)
+                self._dispatcher.check_room(self._snapshot, self._caller.client, max(1, len(self._ready)))
             self._batch = batch = self._dispatcher.open(self._snapshot, self._caller, self._options)
         except BaseException:
             reading.cancel()
             raise
         if reading.done():
-            self._finish(batch, reading)
+            self._close(batch)
         else:
             self._hand_over()
             spawn(self._finish_later(batch, reading))
@@ -88,13 +100,14 @@ class TurnUpload:
         """An upload that broke off after a good start is no bad request: its calls are answered `cancelled`."""
         if isinstance(fault, BadBody):
             raise Problem(_STATUSES[type(fault)], str(fault))
-        if not self._turn.recognised:
+        if isinstance(fault, Unavailable) or not self._turn.recognised:
             raise fault
 
     async def _read(self, chunks: AsyncIterator[bytes]) -> None:
         try:
             async for chunk in chunks:
                 self._is_behind |= len(chunk) >= _BURST_BYTES
+                self._count(chunk)
                 for draft in self._turn.feed(chunk):
                     if self._early.admits(draft.index, draft.name, draft.whole):
                         self._ready.append(self._turn.take(draft))
@@ -109,25 +122,56 @@ class TurnUpload:
             self._has_work.set()
             self._is_known.set()
 
+    def _count(self, chunk: bytes) -> None:
+        """Most of a stream is the framing of its many small events, which is not kept."""
+        self._is_stream = self._turn.recognised  # a whole body is not read before its end
+        is_framed = self._is_stream and chunk.count(b"\n") * _SMALL_EVENT_BYTES >= len(chunk)
+        size = len(chunk) // 2 if is_framed else parsed_size(chunk)
+        if not self._batch:
+            check_memory(self._caller.account, adding=size)
+        self._caller.account.add(size)
+
     def _hand_over(self) -> None:
         if self._batch and self._ready:
-            calls, self._ready = self._ready, []
-            self._batch.add(sorted(calls, key=lambda call: call.index))
+            calls, self._ready = sorted(self._ready, key=lambda call: call.index), []
+            self._skip_calls_over_quota(calls)
+            if self._is_stream:  # their fragments were counted as text, and are parsed now
+                texts = (call.arguments for call in calls if isinstance(call.arguments, str))
+                self._caller.account.add(sum(parsed_size(text.encode(errors="replace")) for text in texts))
+            self._batch.add(calls)
+
+    def _skip_calls_over_quota(self, calls: list[Call]) -> None:
+        """It is too late to refuse the request. Once one call is over, so are all later ones, which may rely on it.
+
+        They are skipped rather than refused, so a write that ran when the turn was sent before is still replayed.
+        """
+        load, config = self._dispatcher.load, self._snapshot.config
+        for count, call in enumerate((call for call in calls if not call.refusal), 1):
+            if not self._over_quota:
+                try:
+                    load.check_room(config, self._caller.client, count, for_upload=True)
+                except (OverQuota, Unavailable):
+                    self._over_quota = _TOO_MANY_OPEN
+            call.skip = call.skip or self._over_quota
 
     async def _finish_later(self, batch: Batch, reading: asyncio.Task[None]) -> None:
         ends: list[asyncio.Future[Any]] = [reading, batch.aborted]
         await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
-        self._finish(batch, reading)
+        try:
+            self._end_turn(reading, batch.aborted.result().error if reading.cancel() else None)
+        finally:
+            self._close(batch)
 
-    def _finish(self, batch: Batch, reading: asyncio.Task[None]) -> None:
-        refusal = None
-        if reading.cancel():
-            refusal = batch.aborted.result().error
+    def _end_turn(self, reading: asyncio.Task[None], refusal: Error | None) -> None:
+        """Take the calls that are left. `refusal` is why the batch was aborted, if that ended the reading."""
+        if refusal:
             self._turn.break_off(refusal.message, refusal.kind)
         elif fault := reading.exception():
             self._turn.break_off(*_cause(fault))
+        self._ready += self._early.rest(self._turn.take_rest(refusal))
+
+    def _close(self, batch: Batch) -> None:
         try:
-            self._ready += self._early.rest(self._turn.take_rest(refusal))
             self._hand_over()
         finally:
             batch.close(self._summarise)

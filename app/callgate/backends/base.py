@@ -1,5 +1,6 @@
 """What the registry and the dispatcher ask of a backend."""
 
+import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -35,6 +36,13 @@ class Attempt:
     """
     is_queued: bool = False
     """Set while it waits for something of the gateway's own, such as a thread. The breaker ignores a timeout then."""
+    make_room: Callable[[int, int], "asyncio.Future[None] | None"] = lambda size, received: None
+    """Call this before taking in an answer of `size` bytes, of which some are `received` already.
+
+    If it gives a future, the worker is short of memory: read no more until that is done. The timeout stands still.
+    """
+    note_answer: Callable[[int], None] = lambda size: None
+    """Call this as soon as a large answer is in memory, so that attempts which end at the same moment know of it."""
 
 
 Send = Callable[[Attempt], Awaitable[Outcome]]

@@ -19,6 +19,7 @@ class Limits(Section):
     max_stream_bytes: Count = 64 * _MIB
     max_result_bytes: Count = 4 * _MIB
     max_batch_bytes: Count = 64 * _MIB
+    max_buffered_bytes: Count = 256 * _MIB
     max_open_calls: Count = 10_000
     max_batch_concurrency: Count = 256
     max_timeout_ms: Millis = 3_600_000

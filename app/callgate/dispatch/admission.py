@@ -8,6 +8,7 @@ from callgate.dispatch.limits import limits_of, pause_of, tenant_of
 from callgate.dispatch.plan import Plan
 from callgate.dispatch.queues import Expired, Interrupted, Waiter
 from callgate.dispatch.semaphore import Slot
+from callgate.memory import Reservation
 from callgate.model import Kind, Refused
 from callgate.store import BreakerPermit, LimitExceeded, LimitPermit, StoreError, Verdict
 
@@ -36,6 +37,7 @@ class Admission:
         # Without Redis, most calls go by this worker's own count. That is no protection for a key or a resource.
         self._needs_store = tool.is_write and (plan.resource is not None or plan.key_digest is not None)
         self._slot: Slot | None = None
+        self._memory = Reservation(context.caller.account)
         self._limit_permit: LimitPermit | None = None
         self._breaker_permit: BreakerPermit | None = None
         self._ticket = self._queues.next_ticket()
@@ -61,6 +63,9 @@ class Admission:
     async def acquire(self, before_waiting: Callable[[], None] = lambda: None) -> None:
         """Wait for the slot and for room under the limits. Raises `Refused`, or `StartOver` if it is interrupted."""
         await self._wait_for_slot()
+        if not self._reserve_memory():
+            before_waiting()
+            await self._memory.account.budget.wait(self._memory.account, self._reserve_memory)
         exceeded, must_queue = None, self.has_limits and self._queues.is_waited_for(self._limits)
         while True:
             if self.has_limits or self._breaker.is_open:
@@ -70,8 +75,11 @@ class Admission:
                 return
             if self._tool.policy.max_wait_ms:
                 before_waiting()
+            self._memory.release()
             await self._wait_for_turn(exceeded)
             await self._wait_for_slot()
+            if not self._reserve_memory():  # waiting for it here would hold up the queue
+                raise StartOver
             must_queue = False
 
     def interrupt(self) -> None:
@@ -95,6 +103,11 @@ class Admission:
         permit, self._limit_permit = self._limit_permit, None
         return permit
 
+    def hand_over_memory(self) -> Reservation:
+        """The room for the result goes with the attempt too."""
+        memory, self._memory = self._memory, Reservation(self._memory.account)
+        return memory
+
     def end_attempt(self, verdict: Verdict, pause_ms: int, on_breaker_change: Callable[[bool], None]) -> None:
         if pause_ms:
             self._breaker.pause(pause_ms)
@@ -106,6 +119,7 @@ class Admission:
 
     def release(self) -> None:
         """Give back whatever is held."""
+        self._memory.release()
         if self._slot or self._breaker_permit:
             self.end_attempt(Verdict.NONE, 0, lambda _: None)
         if self._waiter:
@@ -113,6 +127,9 @@ class Admission:
         if self._limit_permit:
             self._limit_permit.release(was_used=False)
             self._limit_permit = None
+
+    def _reserve_memory(self) -> bool:
+        return self._memory.try_for_forecast(self._tool.name)
 
     async def _wait_for_slot(self) -> None:
         slot = self._slot

@@ -6,17 +6,21 @@
 Hanging up does not stop a backend; it only hides that the backend is still working. So the gateway stays on the line
 after a timeout or an abort if there is something to gain: the attempt holds limits, which must stay taken while the
 backend works, or it is a write, whose late answer resolves the doubt. An attempt that was never sent is simply dropped.
+
+While a large answer waits for room in the memory budget, the attempt's clock stands still: the backend is not late.
 """
 
 import asyncio
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from callgate.backends.base import Attempt, Send, Withdrawn, crashed, failure
 from callgate.dispatch import retry
 from callgate.dispatch.aborts import WRITE_CUT_OFF
 from callgate.dispatch.context import WorkerContext
+from callgate.memory import Reservation
 from callgate.model import Kind, Outcome
 from callgate.registry import Tool
 from callgate.store import LimitPermit, Verdict
@@ -53,6 +57,7 @@ class RunningAttempt:
         attempt: Attempt,
         limits: TimeLimits,
         permit: LimitPermit | None,
+        memory: Reservation,
         worker: WorkerContext,
         may_send: Callable[[], bool],
         on_late_answer: Callable[[Outcome], None],
@@ -64,6 +69,9 @@ class RunningAttempt:
         self._attempt = attempt
         self._limits = limits
         self._permit = permit
+        self._memory = memory
+        self._room: asyncio.Future[None] | None = None  # set while the answer waits for memory
+        self._paused_at = 0.0
         self._worker = worker
         self._may_send = may_send
         self._on_late_answer = on_late_answer
@@ -74,7 +82,9 @@ class RunningAttempt:
 
     def start(self, send: Send) -> asyncio.Future[Outcome]:
         """The backend's outcome, or the timeout's."""
-        self._attempt.mark_sent = self._mark_sent
+        attempt = self._attempt
+        attempt.mark_sent, attempt.make_room = self._mark_sent, self._make_room
+        attempt.note_answer = self._memory.set_to
         try:
             self._work = asyncio.ensure_future(send(self._attempt))
         except Exception as error:
@@ -116,6 +126,29 @@ class RunningAttempt:
         if self._permit:
             self._permit.mark_sent()
 
+    def _make_room(self, size: int, received: int) -> asyncio.Future[None] | None:
+        if self._memory.try_for(size):
+            return None
+        account, self._paused_at = self._memory.account, self._worker.clock.now()
+        account.add(received)
+        self._timer.cancel()
+        force = partial(self._memory.set_to, max(1, size))
+        self._room = account.budget.wait(account, partial(self._memory.try_for, size), force)
+        self._room.add_done_callback(lambda _: self._resume(received))
+        return self._room
+
+    def _resume(self, received: int) -> None:
+        self._memory.account.add(-received)
+        self._room, now = None, self._worker.clock.now()
+        if self._work.done() or self.has_hung_up:
+            return
+        self._began += now - self._paused_at
+        if self._outcome.done():
+            self._go_on_alone()
+        else:
+            left_s = self._began + self._limits.timeout_ms / 1000 - now
+            self._timer = self._worker.clock.call_later(max(0, left_s), self._time_out)
+
     def _time_out(self) -> None:
         if self._work.done():  # the answer came in the same turn of the loop
             return
@@ -139,6 +172,8 @@ class RunningAttempt:
             return
         self.detach()
         self._timer.cancel()
+        if self._room and self._limits.hang_up_ms:
+            return  # until `_resume`
         if (left_s := self._began + self._limits.hang_up_ms / 1000 - self._worker.clock.now()) > 0:
             self._timer = self._worker.clock.call_later(left_s, self.hang_up)
         else:
@@ -153,6 +188,9 @@ class RunningAttempt:
             self._outcome.set_result(outcome)
         elif self._limits.takes_late_answer and not self.has_hung_up:
             self._on_late_answer(outcome)
+        if self._room:
+            self._room.cancel()
+        self._memory.release()  # after the outcome is set, so that it is counted before another gets this room
         if self._is_in_background:
             self._worker.load.remove_attempt(self)
         del self._attempt, self._may_send, self._on_late_answer  # they refer back, and would need the cycle collector

@@ -17,7 +17,7 @@ from callgate.dispatch.observer import Answer, BatchInfo
 from callgate.dispatch.order import Order, Step
 from callgate.dispatch.plan import Plan, Planner
 from callgate.dispatch.references import ReferredResults
-from callgate.dispatch.results import Retention, SizeLimit
+from callgate.dispatch.results import Retention, SizeLimit, stand_in_for
 from callgate.dispatch.runner import CallRunner
 from callgate.dispatch.semaphore import AttemptBudget, BatchSemaphore
 from callgate.model import DEFAULT_CONCURRENCY, Call, Caller, Error, Event, Kind, Result
@@ -58,7 +58,7 @@ class Batch:
         """Starts the batch with these calls. Raises `OrderError`, and has then done nothing."""
         self.id = secrets.token_hex(16)
         self.results: list[Result] = []
-        """In the order of their answers."""
+        """In the order of their answers. Empty for a `listed` batch, whose caller needs only the events."""
         self.has_ended = False
         self.aborted: asyncio.Future[AbortReason] = asyncio.get_running_loop().create_future()
         self._worker = worker
@@ -66,16 +66,18 @@ class Batch:
         self._client = caller.client.name
         self._order = Order(serial=options.max_concurrency == 1, at_once=options.listed)
         self._runners: dict[Step, CallRunner] = {}
-        self._failed = 0
+        self._answers = self._failed = 0
+        self._account = caller.account
+        self._account.copies = 2 if options.listed else 4  # those are written once more, as text for a model
         self._is_closed = False
         self._summarise: Summarise | None = None
         self._size_limit = SizeLimit(snapshot.config.limits)
-        self._retention = Retention(referred := ReferredResults(snapshot.config.limits))
+        self._retention = Retention(referred := ReferredResults(snapshot.config.limits), caller.account)
         self._planner = Planner(snapshot.tools_of(caller.client), caller, referred, key_by_index=not options.listed)
         planned, ready = self._plan(calls)
 
         self._log = worker.store.batch_log(self.id, caller, self._interrupted) if options.resumable else None
-        self._publisher = EventPublisher(self._log, partial(on_done, self))
+        self._publisher = EventPublisher(self._log, caller.account, partial(on_done, self))
         self._context = self._open(caller, snapshot)
         self._deadline = self._start_deadline()
         self._take(planned, ready)
@@ -150,10 +152,18 @@ class Batch:
     def _answered(self, runner: CallRunner, result: Result, key_change: asyncio.Future[None] | None) -> None:
         result.outcome = self._size_limit.apply(result.outcome)
         ok = not result.outcome.error
-        self.results.append(result)
+        if not self._options.listed:
+            self.results.append(result)
+            self._account.add(result.outcome.size)
+        self._answers += 1
         self._failed += not ok
         self._worker.load.add(self._client, -1)
-        self._publisher.publish(Event("result", result.encode(), answers=result.call.index, ok=ok), after=key_change)
+        self._publisher.publish(
+            Event("result", result.encode(), answers=result.call.index, ok=ok),
+            after=key_change,
+            stand_in=stand_in_for(result),
+            is_only_record=runner.info.is_write and not result.key_digest,
+        )
         self._context.observers.call_answered(runner.info, Answer.of(result))
         if ok:
             self._retention.call_succeeded(runner, result.outcome)
@@ -161,7 +171,7 @@ class Batch:
         self._end_if_answered()
 
     def _end_if_answered(self) -> None:
-        if self.has_ended or not self._is_closed or len(self.results) < len(self._runners):
+        if self.has_ended or not self._is_closed or self._answers < len(self._runners):
             return
         if self._deadline:
             self._deadline.cancel()
@@ -170,12 +180,12 @@ class Batch:
         self._retention.batch_ended()
         self._runners, self.has_ended, duration_ms = {}, True, self._context.elapsed_ms()
         self._publisher.publish(Event("done", self._summary(duration_ms)))
-        self._context.observers.batch_ended(self._context.info, len(self.results), self._failed, duration_ms)
+        self._context.observers.batch_ended(self._context.info, self._answers, self._failed, duration_ms)
 
     def _summary(self, duration_ms: float) -> bytes:
         summary: dict[str, Any] = {
             "batch_id": self.id,
-            "succeeded": len(self.results) - self._failed,
+            "succeeded": self._answers - self._failed,
             "failed": self._failed,
             "duration_ms": duration_ms,
             "budget_left": self._context.semaphore.budget.left,

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from callgate.dispatch.plan import Plan, fingerprint
 from callgate.dispatch.states import CallStatus
+from callgate.memory import Reservation
 from callgate.model import Caller, Kind, Outcome, Refused
 from callgate.store import (
     Acquired,
@@ -15,6 +16,7 @@ from callgate.store import (
     Held,
     KeyState,
     Lapsed,
+    Large,
     Store,
     StoreError,
 )
@@ -79,6 +81,7 @@ class StoredKey(CallKey):
         self._plan = plan
         self._status = status
         self._signals = store.signals
+        self._account = caller.account
         self._is_write = tool.is_write
         self._state: KeyState = _FREE
         self._listener: Callable[[], None] | None = None
@@ -121,7 +124,13 @@ class StoredKey(CallKey):
                 while not await self.look(claim=False) and isinstance(held := self._state, Held):
                     await wait_for_event(changed, (held.lease_left_ms + 1) / 1000)
                     changed.clear()
-        match self._state:
+        state, self._state = self._state, _FREE
+        if isinstance(state, Large):
+            try:
+                state = await self._read_large(state)
+            except StoreError:
+                self._require_store()
+        match state:
             case Finished(outcome):
                 return outcome
             case Conflict():
@@ -136,6 +145,8 @@ class StoredKey(CallKey):
         self._status.met_another_run = True  # unless Redis says otherwise
         try:
             state = await self._claim.read()
+            if isinstance(state, Large):
+                state = await self._read_large(state)
         except StoreError:
             return None
         self._status.met_another_run = not isinstance(state, Free)
@@ -161,6 +172,15 @@ class StoredKey(CallKey):
 
     def keep_outcome(self, keep_ms: int) -> None:
         self._claim.keep_outcome(keep_ms)
+
+    async def _read_large(self, found: Large) -> KeyState:
+        """Any number of duplicates may want the same outcome at once, so each waits until there is room for it."""
+        memory = Reservation(self._account)
+        try:
+            await memory.wait_for(found.size)
+            return await self._claim.read(whatever_its_size=True)
+        finally:
+            memory.release()
 
     def _stop_listening(self) -> None:
         if self._listener:

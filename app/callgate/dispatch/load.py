@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from callgate.config import Config
+from callgate.memory import LARGE_BYTES, Account
 from callgate.model import Identity
 
 
@@ -47,13 +48,16 @@ class Load:
         """Code that goes on after a hang-up cannot be stopped and gives no answer, so nothing waits for it."""
         return bool(self._tasks) or any(not attempt.has_hung_up for attempt in self._attempts)
 
-    def check_room(self, config: Config, client: Identity, calls: int) -> None:
-        """Raises `Unavailable` or `OverQuota` unless the client may open this many more calls."""
-        limit, wanted = config.limits.max_open_calls, self._by_client[client.name] + calls
+    def check_room(self, config: Config, client: Identity, calls: int, *, for_upload: bool = False) -> None:
+        """Raises `Unavailable` or `OverQuota` unless the client may open this many more calls.
+
+        With `for_upload` they come from an upload that is counted already, which must not stand in its own way.
+        """
+        limit, wanted = config.limits.max_open_calls, self._by_client[client.name] + calls - for_upload
         if client.max_open_calls and wanted > client.max_open_calls:
             cause = f"This client may have {client.max_open_calls} calls open on a worker (max_open_calls)"
             raise OverQuota(f"{cause}, and would have {wanted}. {_advice(calls, client.max_open_calls)}")
-        if self.total >= limit:
+        if self.total - for_upload >= limit:
             raise Unavailable(f"This worker has {limit} calls open, which is its limit. Send the request again.")
         if wanted > (share := config.share_of_one_client(limit)) and share < limit:
             cause = f"One client may have {share} of a worker's {limit} open calls"
@@ -89,6 +93,23 @@ class Load:
     def _remove_task(self, task: asyncio.Task[Any]) -> None:
         self._tasks.remove(task)
         self.check_idle()
+
+
+def check_memory(account: Account, adding: int = 0) -> None:
+    """Raises `Unavailable` unless a request that has run nothing yet may take more memory.
+
+    `adding` is what it is about to take in one step. Arguments can take forty times the size of their JSON, which is
+    too much for an overdraft. They must fit or, if they never could, find the worker nearly empty.
+    """
+    budget = account.budget
+    if adding > LARGE_BYTES:
+        needed = min(account.held + adding, budget.share * 3 // 4)
+        has_room = budget.has_room(account.client, besides=needed - account.held)
+    else:
+        has_room = account.may_add() if account.held else budget.has_room(account.client)
+    if not has_room:
+        budget.note_shortage(account.client)
+        raise Unavailable("This worker holds all that it may for now (max_buffered_bytes). Send the request again.")
 
 
 def _advice(calls: int, limit: int) -> str:

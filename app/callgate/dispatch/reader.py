@@ -2,11 +2,12 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
 
 from callgate.dispatch.aborts import as_cancelled
 from callgate.dispatch.orphans import Orphans
+from callgate.memory import Account
 from callgate.model import Event
 from callgate.store import Batches, Page, StoreError
 from callgate.tasks import wait_for_event
@@ -17,7 +18,8 @@ _OUTAGE_PAUSE_S = 1
 class BatchReader:
     """One request's view of one stored batch."""
 
-    def __init__(self, batches: Batches, batch_id: str, orphans: Orphans) -> None:
+    def __init__(self, batches: Batches, batch_id: str, orphans: Orphans, account: Account) -> None:
+        self._account = account
         self._batches = batches
         self._id = batch_id
         self._orphans = orphans
@@ -40,7 +42,8 @@ class BatchReader:
                     continue
                 if page.events:
                     first += len(page.events)
-                    yield page.events
+                    with self._holding(page.events):
+                        yield page.events
                 if page.ended and first >= page.count:
                     return
                 if wait_s:
@@ -60,10 +63,17 @@ class BatchReader:
             page = again
         return page
 
-    async def stored(self, page: Page) -> AsyncIterator[Event]:
-        """The events that the batch had when `page` was read."""
-        async for event in self._batches.events_of(page):
-            yield as_cancelled(event) if page.is_cancelled else event
+    async def stored(self, page: Page) -> AsyncIterator[list[Event]]:
+        """Pages of the events that the batch had when `page` was read."""
+        first = 0
+        while first < page.count:
+            if not (part := await self._read(first, watch=False)) or not part.events:
+                raise StoreError("the batch is gone", sent=True)
+            events = part.events
+            del events[page.count - first :]
+            first += len(events)
+            with self._holding(events):
+                yield events
 
     async def see_cancel_through(self) -> None:
         """If the cancelled batch's worker is dead, end the batch before a reader of release 0.1.0 invites a resend."""
@@ -74,8 +84,18 @@ class BatchReader:
                 await asyncio.sleep(await self._check_lease(page))
 
     async def _read(self, first: int, *, watch: bool) -> Page | None:
-        page = await self._batches.read(self._id, first, watch=watch)
+        async with self._account.turn_to_read():
+            page = await self._batches.read(self._id, first, watch=watch)
         return replace(page, events=[*map(as_cancelled, page.events)]) if page and page.is_cancelled else page
+
+    @contextlib.contextmanager
+    def _holding(self, events: list[Event]) -> Iterator[None]:
+        """Count a page's events while they are sent, and then let go of them."""
+        size = sum(len(event.data) for event in events)
+        self._account.add(size)
+        yield
+        events.clear()
+        self._account.add(-size)
 
     async def _check_lease(self, page: Page) -> float:
         """Finalize the batch if that is due. Returns the seconds until the next look.

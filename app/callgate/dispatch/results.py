@@ -1,12 +1,23 @@
 """What a batch does with its results besides publishing them: it bounds their size, and keeps those referred to."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from callgate.config.schema import Limits
 from callgate.dispatch.references import ReferredResults
 from callgate.dispatch.retry import longest_call_ms
 from callgate.dispatch.runner import CallRunner
-from callgate.model import Error, Kind, Outcome
+from callgate.memory import LARGE_BYTES, Account, parsed_size
+from callgate.model import Error, Kind, Outcome, Result
+
+_LOST = Error(
+    Kind.INTERNAL, "The call ran, but the gateway's store has lost its result. With a key, send it again.", True
+)
+
+
+def stand_in_for(result: Result) -> bytes | None:
+    """What a batch's log says of a large result if neither the worker nor Redis has it any longer."""
+    return replace(result, outcome=Outcome(error=_LOST)).encode() if result.outcome.size > LARGE_BYTES else None
 
 
 class SizeLimit:
@@ -35,8 +46,9 @@ class Retention:
     If it expired first, a late resend would read a fresh value into a finished write, and get `conflict`.
     """
 
-    def __init__(self, results: ReferredResults) -> None:
+    def __init__(self, results: ReferredResults, account: Account) -> None:
         self._results = results
+        self._account = account
         self._keep_ms: dict[str, int] = {}
         self._kept: list[CallRunner] = []
 
@@ -52,6 +64,7 @@ class Retention:
     def call_succeeded(self, runner: CallRunner, outcome: Outcome) -> None:
         if keep_ms := self._keep_ms.get(runner.step.id):
             self._results.put(runner.step.id, outcome.result)
+            self._account.add(parsed_size(outcome.result))
             self._kept.append(runner)
             runner.key.keep_outcome(keep_ms)
 

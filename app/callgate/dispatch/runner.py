@@ -105,7 +105,7 @@ class CallRunner:
         """Give back what the call holds, record its outcome or release its key, and answer it."""
         if self._is_prepared:
             self._admission.release()
-        result = self._result(outcome)
+        result, self._attempt = self._result(outcome), None  # the attempt would keep the outcome in memory
         stored = self.key.record(result.outcome) if self._status.key_action is KeyAction.RECORD else self.key.release()
         if self._status.state is not CallState.ANSWERED:
             self._status.move_to(CallState.ANSWERED)
@@ -212,6 +212,7 @@ class CallRunner:
             Attempt(number, tool.policy, self._backend_key(), trace, context.caller.client.name),
             time_limits(tool, self.plan.timeout_ms, holds_limits=permit is not None),
             permit,
+            self._admission.hand_over_memory(),
             context.worker,
             self._mark_sent,
             self._record_late_answer,
@@ -220,6 +221,7 @@ class CallRunner:
         outcome = await attempt.start(self.plan.send)
 
         span.append(context.elapsed_ms())
+        context.caller.account.budget.note_result(tool.name, outcome.size)
         if error := outcome.error:
             outcome.error = replace(error, message=context.scrub(error.message)[:_MAX_MESSAGE_CHARS])
         self._status.end_attempt(succeeded=not error, may_have_run=not error or error.may_have_run)

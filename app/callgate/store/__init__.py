@@ -4,7 +4,7 @@ from callgate.store.batch_log import BatchLog, LogState
 from callgate.store.batch_reader import Batches, Page
 from callgate.store.breaker import Breaker, BreakerPermit, Verdict
 from callgate.store.key_admin import KeyRecord, LapsedClaim
-from callgate.store.keys import Acquired, Claim, ClaimTerms, Conflict, Finished, Free, Held, KeyState, Lapsed
+from callgate.store.keys import Acquired, Claim, ClaimTerms, Conflict, Finished, Free, Held, KeyState, Lapsed, Large
 from callgate.store.limits import Limit, Limiter, LimitExceeded, LimitPermit
 from callgate.store.pipeline import StoreError
 from callgate.store.signals import Signals
@@ -26,6 +26,7 @@ __all__ = [
     "KeyState",
     "Lapsed",
     "LapsedClaim",
+    "Large",
     "Limit",
     "LimitExceeded",
     "LimitPermit",

@@ -39,6 +39,13 @@ class Finished:
 
 
 @dataclass(frozen=True, slots=True)
+class Large:
+    """The key holds an outcome that is too large to be sent unasked."""
+
+    size: int
+
+
+@dataclass(frozen=True, slots=True)
 class Conflict:
     """The key was used with other arguments."""
 
@@ -48,7 +55,7 @@ class Lapsed:
     """A write had the key, and its worker is gone."""
 
 
-KeyState = Free | Acquired | Held | Finished | Conflict | Lapsed
+KeyState = Free | Acquired | Held | Finished | Large | Conflict | Lapsed
 
 _PLAIN_STATES: dict[bytes, KeyState] = {
     b"free": Free(),
@@ -107,8 +114,8 @@ class Claim:
         """Whether the key is ours, and nobody can have seen the claim lapse."""
         return self._is_confirmed and self._lease is not None and self._lease.is_unbroken
 
-    def read(self) -> asyncio.Future[KeyState]:
-        arguments = self._terms.fingerprint, int(self._terms.is_repeatable), ""
+    def read(self, *, whatever_its_size: bool = False) -> asyncio.Future[KeyState]:
+        arguments = self._terms.fingerprint, int(self._terms.is_repeatable), "", int(whatever_its_size)
         return self._context.pipeline.run("key_read", self._keys, *arguments, parse=_parse_state)
 
     async def acquire(self, *, announce: bool) -> KeyState:
@@ -205,4 +212,6 @@ def _parse_state(reply: list[Any]) -> KeyState:
     """Each claim has a new token, so only a command that arrives late, and is no longer heard, finds it revoked."""
     if reply[0] == b"claimed":
         return Held(lease_left_ms=reply[1])
+    if reply[0] == b"large":
+        return Large(size=reply[1])
     return Finished(unpack_outcome(reply[1:])) if reply[0] == b"outcome" else _PLAIN_STATES[reply[0]]

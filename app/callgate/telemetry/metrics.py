@@ -14,6 +14,7 @@ from prometheus_client.registry import Collector
 from callgate import tasks
 from callgate.dispatch import Answer, BatchInfo, CallInfo, LostWrite, Observer
 from callgate.dispatch.load import Load
+from callgate.memory import MemoryBudget
 from callgate.model import Error
 from callgate.registry import Registry
 from callgate.store import Store
@@ -29,9 +30,10 @@ _UPDATE_S = 0.25
 class Metrics(Observer, Collector):
     """Counts what the dispatcher tells it, and reads the rest from the worker's parts."""
 
-    def __init__(self, registry: Registry, store: Store, load: Load) -> None:
+    def __init__(self, registry: Registry, store: Store, load: Load, memory: MemoryBudget) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry, self._store, self._load = registry, store, load
+        self._memory, self._cut_offs_seen = memory, 0
         self._meters: dict[str | None, _ToolMeters] = {}
         self._client_series: dict[tuple[str, str], Counter] = {}
         self._store_errors_seen, self._crashes_seen = 0, tasks.crashes.total()
@@ -58,6 +60,8 @@ class Metrics(Observer, Collector):
         self._store_errors = counter("store_errors", "Operations on Redis that failed.")
         self._crashes = counter("crashes", "Unexpected exceptions in the gateway's own code.")
         self._open = gauge("open_calls", "Calls not yet answered, and attempts that outlived theirs.", "livesum")
+        self._buffered = gauge("buffered_bytes", "Memory held for callers, as max_buffered_bytes counts.", "livesum")
+        self._cut_offs = counter("cut_offs", "Stalled readers and uploads that were cut off to free memory.")
         self._up = gauge("backend_up", "0 if a worker cannot reach it.", "livemin", "backend")
         if os.environ.get(SHARED_FOLDER):
             self._exposed = CollectorRegistry()
@@ -125,6 +129,9 @@ class Metrics(Observer, Collector):
 
     def _update(self) -> None:
         self._open.set(self._load.open_calls)
+        self._buffered.set(self._memory.used)
+        self._cut_offs.inc(self._memory.cut_offs - self._cut_offs_seen)
+        self._cut_offs_seen = self._memory.cut_offs
         for name, backend in self._registry.backends.items():
             self._up.labels(name).set(not backend.problem)
         self._store_errors.inc(self._store.errors - self._store_errors_seen)

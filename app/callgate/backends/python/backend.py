@@ -28,12 +28,14 @@ from callgate.backends.base import (
 )
 from callgate.backends.python.crashes import describe_origin, describe_stack
 from callgate.backends.python.lifespan import Lifespan
+from callgate.backends.python.pacing import paced
 from callgate.backends.python.signature import Signature
 from callgate.backends.values import file_outcome, write_json
 from callgate.config import Config
 from callgate.config.backends import PythonConfig, ToolConfig
 from callgate.context import CallContext
 from callgate.errors import ToolError, TransientError
+from callgate.memory import LARGE_BYTES
 from callgate.model import Kind, Outcome, Refused
 
 _NO_FUNCTION = "is not a function of that module. Define it, or correct the name"
@@ -127,7 +129,10 @@ class PythonBackend(Backend):
                 raise
             message = f"The tool crashed with {type(error).__name__}."
             return failure(Kind.INTERNAL, message, may_have_run=True, cause=describe_stack(error))
-        return _outcome_of(value, self.config.limits.max_result_bytes)
+        outcome = _outcome_of(value, self.config.limits.max_result_bytes)
+        if outcome.size > LARGE_BYTES:
+            attempt.note_answer(outcome.size)
+        return outcome
 
     def _call_context(self, attempt: Attempt, context: Mapping[str, str]) -> CallContext:
         return CallContext(
@@ -148,6 +153,8 @@ class PythonBackend(Backend):
         if inspect.iscoroutine(value) and _is_cancelled():  # a plain wrapper made it while the gateway hung up
             value.close()
             raise asyncio.CancelledError
+        if inspect.iscoroutine(value) and (attempt.policy.read_only or attempt.policy.idempotent):
+            value = paced(value, attempt)
         if inspect.isawaitable(value):
             value = await value
         if inspect.isasyncgen(value):

@@ -12,11 +12,12 @@
 
 local KEY_FORMAT = '1'
 local REVOKED_MS = 60 * 60 * 1000 -- far longer than a command can linger in the network
+local LARGE_BYTES = 32 * 1024 -- a larger outcome is sent only to a worker that has made room for it
 local MAX_UNCERTAIN = 1000
 
 -- What a call finds: nothing if it may run, and then also the owner whose lapsed claim it would take over.
 -- A call whose arguments are not known gives '' for them, and matches any.
-local function look(key, args, repeatable, token)
+local function look(key, args, repeatable, token, any_size)
   local format, stored_args, owner, lease, ended, is_revoked =
     fields_of(key, 'v', 'args', 'owner', 'lease', 'ended', 'bar:' .. token)
   check_format(format, KEY_FORMAT)
@@ -27,6 +28,10 @@ local function look(key, args, repeatable, token)
   elseif stored_args ~= args and args ~= '' then
     return { 'conflict' }
   elseif ended then
+    local size = redis.call('HSTRLEN', key, 'result') + redis.call('HSTRLEN', key, 'content')
+    if size > LARGE_BYTES and any_size ~= '1' then
+      return { 'large', size }
+    end
     local result, failure, content = fields_of(key, 'result', 'error', 'content')
     served = served + #result + #content
     return { 'outcome', result, failure, content }
@@ -41,8 +46,8 @@ local function look(key, args, repeatable, token)
   return nil, owner
 end
 
-function op.key_read(keys, args, repeatable, token)
-  return look(keys[1], args, repeatable, token) or { 'free' }
+function op.key_read(keys, args, repeatable, token, any_size)
+  return look(keys[1], args, repeatable, token, any_size) or { 'free' }
 end
 
 -- Lists a write as uncertain from `since`, which for a running one is the end of its lease.
