@@ -1,62 +1,90 @@
-"""`python -m tests.chaos` prints what happened, and exits with 1 if a promise was broken."""
+"""Runs gateways under faults, prints what happened, and exits with 1 if a promise was broken."""
 
 import argparse
-import asyncio
 import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
 import uvloop
 
 from tests.bench.report import heading, show
-from tests.chaos import audit
-from tests.chaos.agents import Agents
-from tests.chaos.faults import Faults, Site
-from tests.chaos.ledger import Ledger
+from tests.chaos.broken import BROKEN_COPIES
+from tests.chaos.checks import CHECKS, judged_together
+from tests.chaos.run import run
+from tests.chaos.tools import LIMITS
 
-_AGENTS = 16
-
-
-async def run(seed, seconds, folder):
-    async with Ledger(seed) as ledger, Site(folder, ledger) as site, asyncio.TaskGroup() as tasks:
-        await site.open()
-        agents, no_faults, no_calls = Agents(seed, site.urls), asyncio.Event(), asyncio.Event()
-        faults = Faults(seed, site, agents)
-        tasks.create_task(agents.work(_AGENTS, no_calls))
-        asyncio.get_running_loop().call_later(seconds, no_faults.set)
-        await faults.strike(no_faults)
-        no_calls.set()
-    return agents, faults, ledger.entries, site.crashes()
+_SHOWN_BREACHES = 3
 
 
-def report(agents, faults, entries, crashes):
-    heading("Work")
-    show("Calls", f"{agents.calls:,}", "duplicates included, resends not")
-    show("Resends of a batch", f"{sum(len(job) - 1 for job in agents.jobs):,}")
-    show("Writes in the backend's ledger", f"{len(entries):,}")
-    limited = [entry for entry in entries if entry.tool != "charge"]
-    held_up = sum(audit.was_held_up(entry, faults.thaws) for entry in limited)
-    show("… under a limit", f"{len(limited):,}", f"{held_up} not judged: sent just as a frozen worker went on")
-    heading(f"Faults: {faults.counts.total()}")
-    for kind, count in sorted(faults.counts.items()):
-        show(kind, count)
-    heading("Last answers")
-    for answer, count in (answers := audit.last_answers(agents.jobs)).most_common():
-        show(answer, f"{count:,}")
-    show("Share of outcome_unknown", f"{answers['outcome_unknown'] / answers.total():.2%}")
+def run_and_report(seed, seconds):
+    """Returns whether every promise held."""
+    began = time.monotonic()
+    seen = uvloop.run(run(seed, seconds))
+    print(f"Seed {seed}, {time.monotonic() - began:.0f} s")
+    _show_work(seen)
     heading("Must be 0")
-    for label, count in (breaches := audit.breaches(agents.jobs, entries, faults.thaws)).items():
-        show(label, count)
-    show("Crashes in the gateways' logs", len(crashes), crashes[0] if crashes else "")
-    return bool(entries) and not any(breaches.values()) and not crashes
+    breaches = {check.label: list(check(seen)) for check in CHECKS}
+    for label, evidence in breaches.items():
+        show(label, len(evidence))
+    for label, evidence in breaches.items():
+        for line in evidence[:_SHOWN_BREACHES]:
+            print(f"\n{label}: {line}")
+    if any(breaches.values()):
+        print(f"\nDeaths: {seen.deaths}\nFreezes: {seen.freezes}\nOutages of Redis: {seen.outages}")
+    return not any(breaches.values())
 
 
-parser = argparse.ArgumentParser("python -m tests.chaos", description=__doc__)
-parser.add_argument("--seconds", type=float, default=60, help="how long faults go on (default: 60)")
-parser.add_argument("--seed", type=int, default=1, help="fixes the series of faults, not their timing (default: 1)")
-options, began = parser.parse_args(), time.monotonic()
-with tempfile.TemporaryDirectory() as scratch:
-    observed = uvloop.run(run(options.seed, options.seconds, Path(scratch)))
-print(f"Seed {options.seed}, {time.monotonic() - began:.0f} s")
-sys.exit(not report(*observed))
+def catch(copy, seed, seconds):
+    """The ordinary run, on a broken copy and only until that is caught. Returns whether it was."""
+    began = time.monotonic()
+    with tempfile.TemporaryDirectory() as folder:
+        copy.write(Path(folder))
+        seen = uvloop.run(run(seed, seconds, folder, until=lambda seen: any(copy.caught_by(seen))))
+    count = len(list(copy.caught_by(seen)))
+    note = f"{copy.caught_by.label}: {count}, in {time.monotonic() - began:.0f} s"
+    show(copy.defect, "caught" if count else "NOT CAUGHT", note)
+    return count > 0
+
+
+def _show_work(seen):
+    heading("Work")
+    show("Calls over plain HTTP", f"{sum(len(it.calls) for it in seen.requests):,}", "with duplicates and resends")
+    resends = sum(max(0, len(job.tries) - 1) for job in seen.client_jobs)
+    show("Calls through the Python client", f"{sum(len(it.calls) for it in seen.client_jobs):,}", f"{resends} resends")
+    show("Cancels of running batches", len(seen.cancels))
+    show("Attempts in the backend's ledger", f"{len(seen.attempts):,}")
+    for limit in LIMITS:
+        count, judged = sum(map(limit.covers, seen.attempts)), len(judged_together(seen, limit))
+        show(f"… under the limit of {limit.tool}", f"{count:,}", f"{count - judged} sent in an outage or a thaw")
+    heading(f"Faults: {seen.faults.total()}")
+    for kind, count in sorted(seen.faults.items()):
+        show(kind, count)
+    heading("Answers over plain HTTP")
+    results = (result for request in seen.requests for result in request.results.values())
+    for kind, count in Counter(it["error"]["kind"] if "error" in it else "ok" for it in results).most_common():
+        show(kind, f"{count:,}")
+
+
+def main():
+    copies = {copy.name: copy for copy in BROKEN_COPIES}
+    parser = argparse.ArgumentParser("python -m tests.chaos", description=__doc__)
+    parser.add_argument("--seconds", type=float, default=60, help="how long faults go on (default: 60)")
+    parser.add_argument("--seed", type=int, default=1, help="fixes the series of faults, not their timing (default: 1)")
+    parser.add_argument(
+        "--broken",
+        nargs="*",
+        choices=copies,
+        help="run these broken copies of the gateway, or all, and exit with 1 unless each is caught",
+    )
+    options = parser.parse_args()
+    if options.broken is None:
+        return run_and_report(options.seed, options.seconds)
+    heading("Broken copies")
+    verdicts = [catch(copies[name], options.seed, options.seconds) for name in options.broken or copies]
+    return all(verdicts)
+
+
+if __name__ == "__main__":
+    sys.exit(not main())

@@ -1,132 +1,125 @@
-"""Agents that speak plain HTTP, so that no client library stands between the gateway and the count."""
+"""Agents that speak plain HTTP, so that no client library stands between the gateway and the checks."""
 
 import asyncio
 import contextlib
-import itertools
 import json
 import random
-from collections import deque
-from dataclasses import dataclass, field
+import time
 
 import aiohttp
 
-_TOOLS = {"charge": 90, "refund": 5, "mail": 3, "edit": 2}
-_PATIENCE_S = 60
+from tests.chaos.observations import Cancel, Request, order_of
+
+MAX_WAIT_S = 60
+"""A request that takes longer than this counts as never answered."""
 _MAX_SENDS = 10
+_TWINS, _CANCELS, _REPEATS = 0.1, 0.08, 0.3
+"""The shares of jobs that are sent twice at once, are cancelled, and are sent again although they have ended."""
 
 
-@dataclass
-class Exchange:
-    """One request, and what was heard of it on its own stream and on those that resumed it."""
-
-    calls: list
-    trace_id: str
-    batch_id: str | None = None
-    last_event_id: str | None = None
-    results: dict = field(default_factory=dict)
-    withdrawn: list = field(default_factory=list)
-    """Results that came without an SSE id, and so came again after a resume."""
-    unstored: set = field(default_factory=set)
-    repeats: int = 0
-    done: dict | None = None
-    is_overdue: bool = False
-
-    def hear(self, name, event_id, data, may_repeat):
-        self.last_event_id = event_id or self.last_event_id
-        if name == "done":
-            self.done = data
-        elif name == "result":
-            if (call_id := data["id"]) in may_repeat:
-                may_repeat.remove(call_id)
-                self.withdrawn.append(self.results[call_id])
-            elif call_id in self.results:
-                self.repeats += 1
-            self.results[call_id] = data
-            (self.unstored.discard if event_id else self.unstored.add)(call_id)
-
-    @property
-    def is_final(self):
-        """Whether sending it again could add nothing."""
-        errors = (result["error"] for result in self.results.values() if "error" in result)
-        return bool(self.done) and "error" not in self.done and all(error["may_have_run"] for error in errors)
-
-
-class Agents:
-    def __init__(self, seed, urls):
-        self.jobs = []
-        """For each list of calls, its exchanges in the order of their sending."""
-        self.calls = 0
-        self._seed = seed
-        self._urls = urls
-        self._orders = itertools.count()
-        self._recent = deque(maxlen=200)
+class HttpAgents(contextlib.AsyncExitStack):
+    def __init__(self, seed, site, seen):
+        super().__init__()
+        self._chance = random.Random(f"{seed} agents")
+        self._site = site
+        self._seen = seen
         self._streams = set()
+        self._http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(None))
+        self.push_async_callback(self._http.close)
 
-    async def work(self, count, stop):
-        connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(None)
-        async with aiohttp.ClientSession(connector=connector, timeout=timeout) as self._http:
-            await asyncio.gather(*(self._agent(random.Random(f"{self._seed} {n}"), stop) for n in range(count)))
+    async def run(self, calls, options):
+        twins = 2 if self._chance.random() < _TWINS else 1
+        await asyncio.gather(*(self._send_until_finished(calls, options) for _ in range(twins)))
 
-    def cut(self):
+    async def cancel(self, batch_id):
+        """A cancel is confirmed even if the batch has ended, so it is recorded only if the batch is still running."""
+        url = f"{self._site.any_live_worker(self._chance).url}/v1/batches/{batch_id}"
+        with contextlib.suppress(aiohttp.ClientError):
+            async with self._http.post(f"{url}/cancel") as response:
+                if response.status != 202:
+                    return
+            confirmed_at = time.monotonic()
+            async with self._http.get(url) as response:
+                if response.status == 200 and (await response.json())["state"] == "running":
+                    self._seen.cancels.append(Cancel(batch_id, confirmed_at))
+
+    async def ask_again_for_uncertain_writes(self):
+        uncertain = {
+            order_of(call): {name: call[name] for name in ("name", "arguments", "idempotency_key")}
+            for request in self._seen.requests
+            for call, result in request.answers()
+            if "idempotency_key" in call and result.get("error", {}).get("may_have_run")
+        }
+        calls = [{"id": order, **call} for order, call in uncertain.items()]
+        for first in range(0, len(calls), 500):  # a budget of 0 replays outcomes and runs nothing
+            self._seen.final_reads.append(await self._send(calls[first : first + 500], {"budget": 0}))
+
+    def cut_connections(self):
         for stream in self._streams:
             if stream.connection and stream.connection.transport:
                 stream.connection.transport.abort()
 
-    async def _agent(self, chance, stop):
-        while not stop.is_set():
-            calls = [{"id": str(place), **self._write(chance)} for place in range(8)]
-            twins = 2 if chance.random() < 0.1 else 1
-            self.calls += twins * len(calls)
-            await asyncio.gather(*(self._job(calls, chance) for _ in range(twins)))
-
-    def _write(self, chance):
-        if self._recent and chance.random() < 0.1:
-            return chance.choice(self._recent)
-        order, (tool,) = str(next(self._orders)), chance.choices(list(_TOOLS), list(_TOOLS.values()))
-        self._recent.append({"name": tool, "arguments": {"order": order}, "idempotency_key": order})
-        return self._recent[-1]
-
-    async def _job(self, calls, chance):
-        self.jobs.append(exchanges := [])
-        options = {"deadline_ms": chance.randint(1, 80)} if chance.random() < 0.03 else {}
-        while True:
-            exchanges.append(exchange := Exchange(calls, f"{chance.getrandbits(128):032x}"))
-            try:
-                async with asyncio.timeout(_PATIENCE_S):
-                    await self._send(exchange, options, chance)
-            except TimeoutError:
-                exchange.is_overdue = True
+    async def _send_until_finished(self, calls, options):
+        """Follows the manual's rule for callers, but now and then repeats a finished job, as a restarted agent does."""
+        for sends in range(1, _MAX_SENDS + 1):
+            request = await self._send(calls, options, is_cancelled=self._chance.random() < _CANCELS)
+            is_finished = request.done and "error" not in request.done
+            if request.is_overdue or (is_finished and (sends > 1 or self._chance.random() > _REPEATS)):
                 return
-            if exchange.is_final or (exchange.done and len(exchanges) >= _MAX_SENDS):
-                return
+            if not is_finished or self._chance.random() < 0.5:
+                calls = [call | {"skip": True} if _has_failed(request, call) else call for call in calls]
             options = {}
-            await asyncio.sleep(chance.uniform(0.05, 0.1) * min(len(exchanges), 10))
+            await asyncio.sleep(self._chance.uniform(0.05, 0.1) * sends)
 
-    async def _send(self, exchange, options, chance):
+    async def _send(self, calls, options, is_cancelled=False):
+        request = Request(calls, f"{self._chance.getrandbits(128):032x}", time.monotonic())
+        self._seen.requests.append(request)
+        try:
+            async with asyncio.timeout(MAX_WAIT_S), asyncio.TaskGroup() as tasks:
+                if is_cancelled:
+                    tasks.create_task(self._cancel_soon(request))
+                await self._follow(request, options)
+        except TimeoutError:
+            request.is_overdue = True
+        return request
+
+    async def _cancel_soon(self, request):
+        await asyncio.sleep(self._chance.uniform(0.01, 0.2))
+        if request.batch_id and not request.done:
+            await self.cancel(request.batch_id)
+
+    async def _follow(self, request, options):
         """Ends with `done`, or with nothing to resume: the batch has no id yet, or Redis never heard of it."""
-        headers = {"traceparent": f"00-{exchange.trace_id}-{1:016x}-00"}
-        body = {"calls": exchange.calls, **options}
-        await self._listen(exchange, "POST", f"{chance.choice(self._urls())}/v1/batches", headers=headers, json=body)
-        while exchange.batch_id and not exchange.done:
+        headers = {"traceparent": f"00-{request.trace_id}-{1:016x}-00"}
+        await self._read(request, "POST", "/v1/batches", headers=headers, json={"calls": request.calls, **options})
+        while request.batch_id and not request.done:
             await asyncio.sleep(0.1)
-            headers = {"Last-Event-ID": exchange.last_event_id} if exchange.last_event_id else {}
-            url = f"{chance.choice(self._urls())}/v1/batches/{exchange.batch_id}/events"
-            if await self._listen(exchange, "GET", url, headers=headers) == 404:
+            headers = {"Last-Event-ID": request.last_event_id} if request.last_event_id else {}
+            if await self._read(request, "GET", f"/v1/batches/{request.batch_id}/events", headers=headers) == 404:
                 return
+        if request.done:
+            self._seen.endings[request.batch_id] = request.done
 
-    async def _listen(self, exchange, method, url, **request):
-        may_repeat = set(exchange.unstored)
+    async def _read(self, request, method, path, **arguments):
+        """Read one stream, from any worker. Returns the status if it is refused."""
+        may_repeat, worker = set(request.unstored), self._site.any_worker(self._chance)
         with contextlib.suppress(aiohttp.ClientError), contextlib.ExitStack() as stack:
-            stream = await self._http.request(method, url, **request)
+            stream = await self._http.request(method, worker.url + path, **arguments)
             stack.callback(stream.release)
             assert stream.status in (200, 404, 503), await stream.text()
             if stream.status != 200:
                 return stream.status
-            exchange.batch_id = stream.headers["Callgate-Batch-Id"]
+            request.batch_id = stream.headers["Callgate-Batch-Id"]
+            self._seen.owners.setdefault(request.batch_id, worker.name)
             self._streams.add(stream)
             stack.callback(self._streams.remove, stream)
             while (frame := await stream.content.readuntil(b"\n\n")).endswith(b"\n\n"):
                 fields = dict(line.split(": ", 1) for line in frame.decode().strip().split("\n"))
                 if "event" in fields:
-                    exchange.hear(fields["event"], fields.get("id"), json.loads(fields["data"]), may_repeat)
+                    request.receive(fields["event"], fields.get("id"), json.loads(fields["data"]), may_repeat)
         return None
+
+
+def _has_failed(request, call):
+    error = request.results.get(call["id"], {}).get("error")
+    return error and error["kind"] not in ("cancelled", "outcome_unknown")

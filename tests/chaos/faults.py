@@ -2,116 +2,202 @@
 
 import asyncio
 import contextlib
+import itertools
 import random
 import signal
 import time
-from collections import Counter
 from pathlib import Path
 
+import redis
+
+from tests.chaos.observations import Period
+from tests.chaos.tools import DRAIN_S, SETTINGS, backends
 from tests.support.gateways import GatewayProcess
 from tests.support.proxy import RedisProxy
 from tests.support.redis_server import RedisServer
+from tests.support.system import eventually
 
-_SETTINGS = {"lease_ms": 1500, "drain_s": 0.05, "batch_ttl_s": 120}
-_SHIPPED = Path(__file__).parents[2] / "deploy/redis.conf"
+_REDIS_CONF = Path(__file__).parents[2] / "deploy/redis.conf"
 _OPERATIONS = "key_claim", "key_record", "limits_take", "batch_append"
+_CRASH_MARKS = '"frames"', "Traceback", "store.refused"
 
 
 class Site(contextlib.AsyncExitStack):
-    def __init__(self, folder, ledger):
+    """The deployment under test. `source` is a folder that holds another `callgate` package for the workers to run."""
+
+    def __init__(self, folder, ledger, source=None):
         super().__init__()
-        self.workers = {}
+        self.workers = []
         self._folder = folder
         self._ledger = ledger
+        self._env = {"PYTHONPATH": str(source)} if source else {}
+        self._serial = itertools.count(1)
 
     async def open(self):
-        self.redis = self.enter_context(RedisServer(self._folder, "--include", _SHIPPED))
+        self.redis = self.enter_context(RedisServer(self._folder, "--include", _REDIS_CONF))
         self.proxy = await self.enter_async_context(RedisProxy(self.redis.port))
-        await asyncio.gather(*map(self.start, "abc"))
+        self.workers = await asyncio.gather(*(self._start_worker() for _ in range(3)))
 
-    async def start(self, name):
-        config = _SETTINGS | {"redis_url": self.proxy.url, "backends": self._ledger.backends(name)}
-        self.workers[name] = await self.enter_async_context(GatewayProcess(self._folder, config))
+    async def replace(self, worker):
+        replacement = await self._start_worker()
+        self.workers[self.workers.index(worker)] = replacement
+
+    def any_worker(self, chance):
+        """It may be dead, as a load balancer goes on using a dead worker for a while."""
+        return chance.choice(self.workers)
+
+    def any_live_worker(self, chance):
+        return chance.choice([worker for worker in self.workers if worker.process.returncode is None])
 
     def crashes(self):
         lines = (line for log in self._folder.glob("*.log") for line in log.read_text().splitlines())
-        return [line for line in lines if any(mark in line for mark in ('"frames"', "Traceback", "store.refused"))]
+        return [line for line in lines if any(mark in line for mark in _CRASH_MARKS)]
 
-    def urls(self):
-        """Those of dead workers too, as a load balancer would have them for a while."""
-        return [worker.url for worker in self.workers.values()]
+    async def _start_worker(self):
+        name = f"worker-{next(self._serial)}"
+        config = SETTINGS | {"redis_url": self.proxy.url, "backends": backends(self._ledger, name)}
+        worker = await self.enter_async_context(GatewayProcess(self._folder, config, env=self._env))
+        worker.name = name
+        return worker
 
 
 class Faults:
-    """Two series run side by side, so that a worker may also fail while Redis does."""
+    """Three series of faults run side by side: of workers, of Redis, and of the agents' connections."""
 
-    def __init__(self, seed, site, agents):
-        self.counts = Counter()
-        self.thaws = []
-        """Each frozen worker's name, and when it went on."""
+    def __init__(self, seed, site, agents, seen):
         self._seed = seed
         self._site = site
         self._agents = agents
+        self._seen = seen
+        self._redis_lock = asyncio.Lock()
 
-    async def strike(self, stop):
-        of_workers = [self.worker_killed, self.worker_frozen, self.worker_drained, self.agent_connections_cut]
-        of_redis = [self.redis_hung, self.redis_restarted, self.redis_connections_cut]
-        of_redis += [self.redis_reply_lost, self.redis_command_late]
-        await asyncio.gather(self._series(of_workers, 1.5, stop), self._series(of_redis, 4, stop))
+    async def inject(self, stop):
+        of_workers = [
+            self.worker_killed,
+            self.worker_frozen,
+            self.worker_drained,
+            self.worker_killed_and_its_batches_cancelled,
+            self.worker_killed_while_redis_hangs,
+            self.worker_frozen_while_another_is_killed,
+        ]
+        of_redis = [
+            self.redis_hung,
+            self.redis_restarted,
+            self.redis_connections_cut,
+            self.redis_reply_lost,
+            self.redis_command_late,
+        ]
+        async with asyncio.TaskGroup() as tasks:
+            for kinds, mean_pause_s in (of_workers, 1.5), (of_redis, 5), ([self.agent_connections_cut], 5):
+                tasks.create_task(self._series(kinds, mean_pause_s, stop))
 
     async def worker_killed(self, chance):
-        self._site.workers[name := chance.choice("abc")].kill()
-        await self._site.start(name)
+        self._kill(worker := self._site.any_worker(chance))
+        await self._site.replace(worker)
 
     async def worker_frozen(self, chance):
-        await _freeze(self._site.workers[name := chance.choice("abc")].process, chance.uniform(0.2, 4))
-        self.thaws.append((name, time.monotonic()))
+        await self._freeze(self._site.any_worker(chance), chance.uniform(0.2, 4))
 
     async def worker_drained(self, chance):
-        worker = self._site.workers[name := chance.choice("abc")]
+        worker = self._site.any_worker(chance)
+        self._seen.deaths[worker.name] = time.monotonic() + DRAIN_S
         worker.signal(signal.SIGTERM)
         assert await worker.exit_status() == 0, worker.log_path.read_text()
-        await self._site.start(name)
+        await self._site.replace(worker)
+
+    async def worker_killed_and_its_batches_cancelled(self, chance):
+        self._kill(worker := self._site.any_worker(chance))
+        seen = self._seen
+        orphans = [batch for batch, owner in seen.owners.items() if owner == worker.name and batch not in seen.endings]
+        await asyncio.gather(self._site.replace(worker), *map(self._agents.cancel, orphans))
+
+    async def worker_killed_while_redis_hangs(self, chance):
+        async with self._outage():
+            with _stopped(self._site.redis.process):
+                await asyncio.sleep(chance.uniform(0.1, 2))
+                self._kill(worker := self._site.any_worker(chance))
+        await self._site.replace(worker)
+
+    async def worker_frozen_while_another_is_killed(self, chance):
+        frozen, killed = chance.sample(self._site.workers, 2)
+        self._kill(killed)
+        await asyncio.gather(self._freeze(frozen, chance.uniform(2, 4)), self._site.replace(killed))
 
     async def agent_connections_cut(self, _):
-        self._agents.cut()
+        self._agents.cut_connections()
 
     async def redis_hung(self, chance):
-        await _freeze(self._site.redis.process, chance.uniform(0.2, 3))
+        async with self._outage():
+            with _stopped(self._site.redis.process):
+                await asyncio.sleep(chance.uniform(0.2, 3))
 
     async def redis_restarted(self, chance):
-        self._site.redis.kill()
-        await asyncio.sleep(chance.uniform(0, 1))
-        await asyncio.to_thread(self._site.redis.start)
+        async with self._outage():
+            self._site.redis.kill()
+            await asyncio.sleep(chance.uniform(0.5, 2))
+            await asyncio.to_thread(self._site.redis.start)
+            await eventually(lambda: asyncio.to_thread(_has_loaded, self._site.redis))
 
     async def redis_connections_cut(self, _):
-        self._site.proxy.cut()
+        async with self._outage():
+            self._site.proxy.cut()
 
     async def redis_reply_lost(self, chance):
-        trap = self._site.proxy.trap(chance.choice(_OPERATIONS), "reply")
-        await trap.sprung()
-        trap.lose()
+        async with self._outage():
+            (await self._intercept(chance, "reply")).lose()
 
     async def redis_command_late(self, chance):
-        trap = self._site.proxy.trap(chance.choice(_OPERATIONS), "command")
-        await trap.sprung()
-        trap.cut()
+        async with self._outage():
+            (trap := await self._intercept(chance, "command")).cut()
         await asyncio.sleep(chance.uniform(0.1, 3))
-        await trap.deliver()
+        async with self._redis_lock, asyncio.timeout(30):
+            await trap.deliver()
 
     async def _series(self, kinds, mean_pause_s, stop):
         """Each kind comes once before any comes again, so that a short run meets most."""
         chance = random.Random(f"{self._seed} {kinds[0].__name__}")
         while True:
             for fault in chance.sample(kinds, len(kinds)):
-                await asyncio.sleep(chance.uniform(0.2, 1.8) * mean_pause_s)
-                if stop.is_set():
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(stop.wait(), chance.uniform(0.2, 1.8) * mean_pause_s)
                     return
                 await fault(chance)
-                self.counts[fault.__name__.replace("_", " ")] += 1
+                self._seen.faults[fault.__name__.replace("_", " ")] += 1
+
+    def _kill(self, worker):
+        self._seen.deaths[worker.name] = time.monotonic()
+        worker.kill()
+
+    async def _freeze(self, worker, seconds):
+        self._seen.freezes.setdefault(worker.name, []).append(freeze := Period(time.monotonic()))
+        with _stopped(worker.process):
+            await asyncio.sleep(seconds)
+        freeze.end = time.monotonic()
+
+    @contextlib.asynccontextmanager
+    async def _outage(self):
+        async with self._redis_lock:
+            self._seen.outages.append(outage := Period(time.monotonic()))
+            yield
+            outage.end = time.monotonic()
+
+    async def _intercept(self, chance, side):
+        trap = self._site.proxy.trap(chance.choice(_OPERATIONS), side)
+        async with asyncio.timeout(30):  # it fails if the gateway has no operation of that name
+            await trap.sprung()
+        return trap
 
 
-async def _freeze(process, seconds):
+@contextlib.contextmanager
+def _stopped(process):
     process.send_signal(signal.SIGSTOP)
-    await asyncio.sleep(seconds)
-    process.send_signal(signal.SIGCONT)
+    try:
+        yield
+    finally:
+        process.send_signal(signal.SIGCONT)
+
+
+def _has_loaded(server):
+    with contextlib.suppress(redis.ConnectionError):
+        return server.client.ping()
+    return False

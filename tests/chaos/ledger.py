@@ -1,66 +1,114 @@
-"""The backend, which books every write that reaches it and dedupes nothing."""
+"""The backend. It records every attempt, dedupes nothing, and works on when the gateway hangs up.
+
+It is a process of its own, so that the agents' work does not delay its clock. It writes a line of JSON when an attempt
+begins, and another when it ends.
+"""
 
 import asyncio
+import contextlib
+import dataclasses
+import itertools
+import json
 import random
+import socket
+import sys
 import time
-from dataclasses import dataclass
+from collections import deque
+from pathlib import Path
 
 from aiohttp import web
 
-SLOTS, RATE = 3, 20
-TOOLS = {
-    "charge": {},
-    "refund": {"max_concurrency": SLOTS, "max_wait_ms": 1000},
-    "mail": {"rate_limit": f"{RATE}/s", "max_wait_ms": 1000},
-    "edit": {"resource": "file", "max_wait_ms": 1000},
-}
+from tests.chaos.observations import Attempt
+from tests.chaos.tools import TOOLS
+
+_FAILURES = {429: 0.01, 500: 0.01, 503: 0.01, None: 0.005}
+"""The share of attempts that end with each status. None drops the connection."""
+_TIMEOUTS = {1.2: 0.02, 2.5: 0.003}
+"""The share of attempts that take so many times the tool's timeout: in time for a late answer, and too late for it."""
+_TICK_S = 0.003
+_LOOP_TURNS_TO_ARRIVE = 8  # to accept a connection, set it up, read from it, and start the handler
 
 
-@dataclass(slots=True)
-class Entry:
-    tool: str
-    order: str
-    trace_id: str
-    """Of the request whose attempt this was."""
-    worker: str
-    began: float
-    ended: float = float("inf")
+class Ledger(contextlib.AsyncExitStack):
+    """Starts the backend's process, and adds what that reports to the observations."""
+
+    def __init__(self, seed, seen):
+        super().__init__()
+        self.running = {}
+        self._seed = seed
+        self._seen = seen
+
+    async def open(self):
+        command, pipe = [sys.executable, "-m", __name__, str(self._seed)], asyncio.subprocess.PIPE
+        process = await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe, cwd=Path(__file__).parents[2])
+        self.push_async_callback(process.wait)
+        self.url = f"http://127.0.0.1:{int(await process.stdout.readline())}"
+        reading = asyncio.create_task(self._read(process.stdout))
+        self.push_async_callback(lambda: reading)
+        self.callback(process.stdin.close)
+        self.unreachable_url = f"http://127.0.0.1:{self._listen_without_accepting()}"
+
+    async def _read(self, lines):
+        async for line in lines:
+            match json.loads(line):
+                case ["began", serial, fields]:
+                    self.running[serial] = Attempt(**fields)
+                    self._seen.attempts.append(self.running[serial])
+                case ["ended", serial, when]:
+                    self.running.pop(serial).ended = when
+
+    def _listen_without_accepting(self):
+        """A port whose backlog is full, so that a connect to it hangs."""
+        address = self.enter_context(socket.create_server(("127.0.0.1", 0), backlog=0)).getsockname()
+        for _ in range(256):  # Linux queues one connection, and other systems more
+            filler = self.enter_context(socket.socket())
+            filler.settimeout(0.2)
+            if filler.connect_ex(address):
+                return address[1]
+        raise RuntimeError("the listener's backlog did not fill up")
 
 
-class Ledger:
+class _Backend:
     def __init__(self, seed):
-        self.entries = []
         self._chance = random.Random(f"{seed} ledger")
+        self._serial = itertools.count()
+        self._ticks = deque(maxlen=_LOOP_TURNS_TO_ARRIVE)
 
-    async def __aenter__(self):
-        self._runner = web.ServerRunner(web.Server(self._serve, access_log=None, handler_cancellation=True))
-        await self._runner.setup()
-        await web.TCPSite(self._runner, "127.0.0.1", 0).start()
-        return self
+    async def serve(self):
+        """Until standard input is closed. Not on uvloop, which accepts only one connection in each turn."""
+        runner = web.ServerRunner(web.Server(self._handle, access_log=None), shutdown_timeout=0.1)
+        await runner.setup()
+        await web.TCPSite(runner, "127.0.0.1", 0, backlog=1024).start()
+        self._tick()
+        _report(runner.addresses[0][1])
+        await asyncio.to_thread(sys.stdin.read)
+        await runner.cleanup()
 
-    async def __aexit__(self, *_):
-        await self._runner.cleanup()
+    def _tick(self):
+        """Note when the event loop turns, to know for how long a request can have waited unseen."""
+        self._ticks.append(time.monotonic())
+        asyncio.get_running_loop().call_later(_TICK_S, self._tick)
 
-    def backends(self, worker):
-        tools = {name: {"path": f"/{name}", **policy} for name, policy in TOOLS.items()}
-        url = f"http://127.0.0.1:{self._runner.addresses[0][1]}"
-        return {"bank": {"type": "http", "base_url": url, "headers": {"X-Worker": worker}, "tools": tools}}
-
-    async def _serve(self, request):
-        try:
-            order = (await request.json())["order"]
-        except (OSError, ValueError):
-            return web.Response(status=400)  # its worker died while sending
-        luck = self._chance.random()
-        if luck < 0.005:
-            return web.Response(status=429)
-        headers = request.headers
-        entry = Entry(request.path[1:], order, headers["traceparent"][3:35], headers["X-Worker"], time.monotonic())
-        self.entries.append(entry)
-        try:
-            await asyncio.sleep(self._chance.uniform(0, 0.06))
-        finally:  # an attempt is also over when the gateway hangs up
-            entry.ended = time.monotonic()
-        if luck > 0.998 and request.transport:
+    async def _handle(self, request):
+        _, name, order = request.path.split("/")
+        tool, headers, serial = TOOLS[name], request.headers, next(self._serial)
+        trace_id = headers.get("traceparent", "")[3:35] or None
+        attempt = Attempt(name, order, trace_id, headers["X-Worker"], self._ticks[0], time.monotonic())
+        attempt.status = self._draw(_FAILURES | {400: tool.refusals}, 200)
+        _report(["began", serial, dataclasses.asdict(attempt)])
+        await asyncio.sleep(self._draw(_TIMEOUTS, 0) * tool.timeout_s or self._chance.uniform(*tool.work_s))
+        _report(["ended", serial, time.monotonic()])
+        if attempt.status is None and request.transport:
             request.transport.abort()
-        return web.json_response({"order": order})
+        return web.json_response({"order": order}, status=attempt.status or 500)
+
+    def _draw(self, shares, otherwise):
+        return self._chance.choices([*shares, otherwise], [*shares.values(), 1 - sum(shares.values())])[0]
+
+
+def _report(message):
+    print(json.dumps(message), flush=True)
+
+
+if __name__ == "__main__":
+    asyncio.run(_Backend(sys.argv[1]).serve())

@@ -1,8 +1,7 @@
-"""A short chaos run, and proof that its checks can fail."""
+"""A short chaos run, and proof that its checks can fail and that they excuse no more than the manual."""
 
-import os
+import dataclasses
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,55 +9,128 @@ from pathlib import Path
 import pytest
 
 import callgate
-from tests.chaos.agents import Exchange
-from tests.chaos.audit import breaches
-from tests.chaos.ledger import RATE, SLOTS, Entry
+from tests.chaos import checks
+from tests.chaos.broken import BROKEN_COPIES
+from tests.chaos.observations import Attempt, Cancel, ClientJob, Observations, Period, Request
+from tests.chaos.tools import LIMITS, RATE, SLOTS, UNREACHABLE
 
-OK = {"id": "0", "status": "ok", "result": {"order": "7"}}
-NOT_RUN = {"id": "0", "status": "error", "error": {"may_have_run": False}}
-BOOKED = Entry("charge", "7", "trace", "a", 0, 1)
+CALL = {"id": "0", "name": "charge", "arguments": {"order": "7"}, "idempotency_key": "7"}
+OK = {"id": "0", "index": 0, "result": {"order": "7"}}
 
 
-def chaos(seconds, **env):
-    command = [sys.executable, "-m", "tests.chaos", "--seconds", str(seconds)]
-    return subprocess.run(command, env=os.environ | env, capture_output=True, text=True, cwd=Path(__file__).parents[2])
+def chaos(*arguments):
+    command = [sys.executable, "-m", "tests.chaos", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
 
 
 def test_a_short_run_keeps_the_promises():
-    run = chaos(12)
+    run = chaos("--seconds", "12")
     assert run.returncode == 0, run.stdout + run.stderr
     assert re.search(r"Faults: [1-9]", run.stdout)
 
 
-def test_without_its_claim_the_gateway_is_caught_writing_twice(tmp_path):
-    script = shutil.copytree(Path(callgate.__file__).parent, tmp_path / "callgate") / "store/lua/keys.lua"
-    script.write_text(script.read_text() + "function op.key_claim() return { 'mine' } end\n")
-    run = chaos(1, PYTHONPATH=str(tmp_path))
-    assert run.returncode == 1
-    assert re.search(r"Writes run twice +[1-9]", run.stdout), run.stdout + run.stderr
+def test_without_its_claim_the_gateway_is_caught_writing_twice():
+    run = chaos("--broken", "no-claim", "--seconds", "20")
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert re.search(r"caught +Writes run twice: [1-9]", run.stdout)
 
 
-def crowd(tool, count):
-    return [Entry(tool, f"other-{n}", "other", "a", 0, 1) for n in range(count)]
+@pytest.mark.parametrize("copy", BROKEN_COPIES, ids=lambda copy: copy.name)
+def test_each_broken_copy_still_applies_to_the_source(copy, tmp_path):
+    file = copy.write(tmp_path)
+    if file.suffix == ".py":
+        compile(file.read_text(), file, "exec")
 
 
-@pytest.mark.parametrize(
-    ("heard", "entries", "broken"),
-    [
-        ([OK], [BOOKED, *crowd("refund", SLOTS)], None),
-        ([OK], [BOOKED, BOOKED], "Writes run twice"),
-        ([], [], "Calls not answered once"),
-        ([OK, OK], [BOOKED], "Calls not answered once"),
-        ([OK], [], "`ok` with no ledger entry"),
-        ([NOT_RUN], [BOOKED], "`may_have_run: false` on an attempt in the ledger"),
-        ([NOT_RUN], crowd("refund", SLOTS + 1), "Limits exceeded: concurrency"),
-        ([NOT_RUN], crowd("mail", RATE + 1), "Limits exceeded: a rate"),
-        ([NOT_RUN], crowd("edit", 2), "Limits exceeded: a resource"),
-    ],
-)
-def test_each_count_sees_its_breach(heard, entries, broken):
-    exchange = Exchange([{"idempotency_key": "7"}], "trace", done={"succeeded": 1})
-    for result in heard:
-        exchange.hear("result", "1", result, set())
-    counts = breaches([[exchange]], entries, thaws=[])
-    assert {label: count for label, count in counts.items() if count} == ({broken: 1} if broken else {})
+def test_a_broken_copy_that_no_longer_applies_says_so(tmp_path):
+    with pytest.raises(LookupError, match="not 0 times"):
+        dataclasses.replace(BROKEN_COPIES[0], old="text that the source lacks").write(tmp_path)
+
+
+def attempt(tool="charge", began=10, took=0.1, order="7", worker="a", trace_id="trace"):
+    return Attempt(tool, order, trace_id, worker, began, began, began + took)
+
+
+def crowd(tool, count, workers="abc", every_s=0, **fields):
+    return [
+        attempt(tool, 10 + n * every_s, order=f"other-{n}", worker=workers[n % len(workers)], **fields)
+        for n in range(count)
+    ]
+
+
+def failed(kind, may_have_run, attempts=0):
+    error = {"kind": kind, "message": "", "may_have_run": may_have_run}
+    return {"id": "0", "index": 0, "name": "charge", "attempts": attempts, "error": error}
+
+
+def request(*results, call=CALL, trace_id="trace", sent_at=0):
+    request = Request([call], trace_id, sent_at, batch_id="batch", done={"succeeded": 1})
+    for result in results:
+        request.receive("result", "1", result, set())
+    return request
+
+
+def client_job(first_try, result, messages=None):
+    return ClientJob([CALL], {"batch": {0: first_try}}, [callgate.Result.of({"name": "charge"} | result)], messages)
+
+
+def failing_checks(**observed):
+    seen = Observations(**observed)
+    return [check for check in checks.CHECKS if check is not checks.idle_limits and any(check(seen))]
+
+
+TIMED_OUT, NOT_RUN = failed("timeout", True), failed("dependency_failed", False)
+LATE_ANSWER = {"requests": [request(TIMED_OUT)], "final_reads": [request(TIMED_OUT)], "attempts": [attempt(took=0.7)]}
+BREACHES = [
+    (checks.unanswered, {"requests": [request()]}),
+    (checks.unanswered, {"requests": [request(NOT_RUN, NOT_RUN)]}),
+    (checks.unanswered, {"client_jobs": [ClientJob([CALL], failure="GatewayUnreachable")]}),
+    (checks.crashes, {"crashes": ["Traceback"]}),
+    (checks.run_twice, {"attempts": [attempt(), attempt(trace_id="another")]}),
+    (checks.false_successes, {"requests": [request(OK)]}),
+    (checks.false_denials, {"requests": [request(failed("timeout", False))], "attempts": [attempt()]}),
+    (checks.false_denials, {"client_jobs": [client_job(NOT_RUN, NOT_RUN)], "attempts": [attempt()]}),
+    (checks.false_doubts, {"requests": [request(failed("timeout", True, 1), call=CALL | {"name": UNREACHABLE})]}),
+    (checks.unread_keys, {"requests": [request(NOT_RUN, trace_id="resend", sent_at=20)], "attempts": [attempt()]}),
+    (checks.lost_answers, LATE_ANSWER),
+    (checks.forgotten_tries, {"client_jobs": [client_job(TIMED_OUT, NOT_RUN)]}),
+    (checks.forgotten_tries, {"client_jobs": [client_job(OK, TIMED_OUT)]}),
+    (checks.wrong_messages, {"client_jobs": [client_job(TIMED_OUT, TIMED_OUT, [{"role": "tool", "content": "No"}])]}),
+    (checks.out_of_order, {"requests": [request(OK, call=CALL | {"skip": True})], "attempts": [attempt()]}),
+    (checks.lost_cancels, {"cancels": [Cancel("batch", 5)], "endings": {"batch": failed("outcome_unknown", True)}}),
+    (checks.lost_cancels, {"cancels": [Cancel("batch", 5)], "requests": [request(OK)], "attempts": [attempt()]}),
+    (checks.over_slots, {"attempts": crowd("refund", SLOTS + 1)}),
+    (checks.over_slots, {"attempts": crowd("edit", 2)}),
+    (checks.over_slots, {"attempts": crowd("edit", 2, every_s=0.9, took=5)}),
+    (checks.over_slots, {"attempts": crowd("refund", SLOTS + 1), "outages": [Period(9.9, 11)]}),
+    (checks.over_rate, {"attempts": crowd("mail", RATE + 1)}),
+    (checks.over_rate, {"attempts": crowd("mail", 3 * RATE, every_s=0.85 / RATE)}),
+    (checks.over_limit_alone, {"attempts": crowd("search", SLOTS + 1, "a"), "outages": [Period(9, 11)]}),
+]
+
+
+@pytest.mark.parametrize(("check", "observed"), BREACHES)
+def test_each_breach_is_seen_by_its_own_check(check, observed):
+    assert failing_checks(**observed) == [check]
+
+
+def test_no_check_lacks_an_example_of_its_breach():
+    assert {check for check, _ in BREACHES} | {checks.idle_limits} == set(checks.CHECKS)
+    assert len(list(checks.idle_limits(Observations(attempts=crowd("refund", SLOTS))))) == len(LIMITS) - 1
+
+
+EXCUSED = {
+    "full limits": {"attempts": crowd("refund", SLOTS)},
+    "a full rate": {"attempts": crowd("mail", 5 * RATE, every_s=1 / RATE)},
+    "a backend that outlasts the late answer": {"attempts": crowd("edit", 2, every_s=1.2, took=5)},
+    "a dead worker": {"attempts": crowd("edit", 2, every_s=0.5, took=1), "deaths": {"a": 10.1}},
+    "a frozen worker": {"attempts": crowd("edit", 2, every_s=0.9, took=1), "freezes": {"a": [Period(10.1, 13)]}},
+    "a send just after a freeze": {"attempts": crowd("edit", 2), "freezes": {"b": [Period(9.5, 9.9)]}},
+    "each worker's own limit in an outage": {"attempts": crowd("search", 3 * SLOTS), "outages": [Period(9, 11)]},
+    "a late answer to a dead worker": LATE_ANSWER | {"deaths": {"a": 10.65}},
+}
+
+
+@pytest.mark.parametrize("observed", EXCUSED.values(), ids=EXCUSED)
+def test_what_the_manual_excuses_is_no_breach(observed):
+    assert failing_checks(**observed) == []

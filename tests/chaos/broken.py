@@ -1,0 +1,85 @@
+"""Copies of the gateway that each break one promise, and the check that must catch each."""
+
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import callgate
+from tests.chaos import checks
+
+
+@dataclass(frozen=True)
+class BrokenCopy:
+    """The package with `old` replaced by `new` in the file at `path`."""
+
+    name: str
+    defect: str
+    caught_by: Callable
+    path: str
+    old: str
+    new: str
+
+    def write(self, folder):
+        """Put the package into `folder`. Fails if the source has changed so that the patch no longer applies."""
+        package = Path(callgate.__file__).parent
+        file = shutil.copytree(package, folder / "callgate", ignore=shutil.ignore_patterns("__pycache__")) / self.path
+        source = file.read_text(encoding="utf-8")
+        if (count := source.count(self.old)) != 1:
+            raise LookupError(
+                f"The broken copy {self.name!r} needs {self.old!r} once in {self.path}, not {count} times"
+            )
+        file.write_text(source.replace(self.old, self.new), encoding="utf-8")
+        return file
+
+
+BROKEN_COPIES = [
+    BrokenCopy(
+        "no-claim",
+        "A claim always succeeds",
+        checks.run_twice,
+        "store/lua/keys.lua",
+        old="function op.key_claim(",
+        new="function op.key_claim() return { 'mine' } end\nfunction op.unused(",
+    ),
+    BrokenCopy(
+        "retried-writes",
+        "Timed-out writes are retried",
+        checks.run_twice,
+        "dispatch/retry.py",
+        old="not (is_write and error.may_have_run)",
+        new="not (is_write and error.may_have_run) or error.kind is Kind.TIMEOUT",
+    ),
+    BrokenCopy(
+        "freed-slots",
+        "A deadline frees running writes' slots",
+        checks.over_slots,
+        "dispatch/runner.py",
+        old="self._attempt.detach()",
+        new="self._attempt.detach(); reason.error.kind is Kind.TIMEOUT and self._attempt._release_permit()",
+    ),
+    BrokenCopy(
+        "short-window",
+        "The rate's window is 0.85 s",
+        checks.over_rate,
+        "store/limits.py",
+        old="count, window_ms + _RATE_MARGIN_MS)",
+        new="count, round(window_ms * 0.85))",
+    ),
+    BrokenCopy(
+        "doubled-rate",
+        "The rate is doubled",
+        checks.over_rate,
+        "store/limits.py",
+        old="count, window_ms + _RATE_MARGIN_MS)",
+        new="2 * count, window_ms + _RATE_MARGIN_MS)",
+    ),
+    BrokenCopy(
+        "no-local-limits",
+        "No limits hold while Redis is down",
+        checks.over_limit_alone,
+        "store/limits.py",
+        old="places = self._places.get(limit.key)\n",
+        new="places = None\n",
+    ),
+]

@@ -1,0 +1,265 @@
+"""The promises, each as a function that yields one line of evidence for every breach in a run's observations."""
+
+import heapq
+from collections import Counter, defaultdict
+
+from tests.chaos import excuses
+from tests.chaos.excuses import JITTER_S
+from tests.chaos.observations import order_of, says_not_run
+from tests.chaos.tools import LEASE_S, LIMITS, TOOLS, UNREACHABLE
+
+CHECKS = []
+_RATE_WINDOWS = 10
+"""Rates are judged over one window, two, and so on, with the jitter allowed once. So a small excess adds up."""
+_CLIENT_TRIES = 4
+
+
+def check(label):
+    def register(function):
+        function.label = label
+        CHECKS.append(function)
+        return function
+
+    return register
+
+
+# Every call is answered once
+
+
+@check("Calls not answered once")
+def unanswered(seen):
+    for request in seen.requests:
+        is_incomplete = request.done and len(request.results) != len(request.calls)
+        if request.repeats or request.is_overdue or is_incomplete:
+            yield str(request)
+    for job in seen.client_jobs:
+        if job.failure and len(job.tries) < _CLIENT_TRIES:
+            yield str(job)
+        if job.results is not None:
+            arrived = max(map(len, [job.results, *job.tries.values()])) if job.is_cut_short else len(job.calls)
+            if sorted(result.index for result in job.results) != list(range(arrived)):
+                yield str(job)
+
+
+@check("Crashes in the gateways' logs")
+def crashes(seen):
+    yield from seen.crashes
+
+
+# A write is never run twice, and every answer is true
+
+
+@check("Writes run twice")
+def run_twice(seen):
+    """A write without a key runs each time that it is sent, but once for each request."""
+    unkeyed = {order_of(call) for request in seen.requests for call in request.calls if "idempotency_key" not in call}
+    for order, attempts in _effects(seen).items():
+        runs = Counter(it.trace_id if order in unkeyed else None for it in attempts if TOOLS[it.tool].is_write)
+        if max(runs.values(), default=0) > 1:
+            yield str(attempts)
+
+
+@check("`ok` for a call that did not succeed")
+def false_successes(seen):
+    succeeded = {attempt.order for attempt in seen.attempts if attempt.status == 200}
+    values = [(call, it["result"]) for r in seen.requests for call, it in r.answers() if "error" not in it]
+    values += [(call, it.result) for _, call, it in _client_answers(seen) if it.ok]
+    for call, value in values:
+        if order_of(call) not in succeeded or value != {"order": order_of(call)}:
+            yield f"{call} gave {value}"
+
+
+@check("`may_have_run: false` for a call that ran")
+def false_denials(seen):
+    """Over HTTP an answer speaks for its own request, and from the client for all tries of the job."""
+    effects = _effects(seen)
+    for request in seen.requests:
+        sent = Counter(map(order_of, request.calls))  # if two calls share a key, only one of them need own up
+        denied = {result["id"]: order_of(call) for call, result in request.answers() if says_not_run(result)}
+        for order, count in Counter(denied.values()).items():
+            if count == sent[order] and any(it.trace_id == request.trace_id for it in effects[order]):
+                yield f"{effects[order]} in {request}"
+    for job, call, result in _client_answers(seen):
+        if result.error and not result.error.may_have_run and effects[order_of(call)]:
+            yield f"{effects[order_of(call)]} in {job}"
+
+
+@check("`may_have_run: true` for a call that was never sent")
+def false_doubts(seen):
+    for request in seen.requests:
+        for call, result in request.answers():
+            if call["name"] == UNREACHABLE and result["attempts"] and not says_not_run(result):
+                yield str(result)
+
+
+@check('"Not run" without a look at the key')
+def unread_keys(seen):
+    effects, cancelled = _effects(seen), "The batch was cancelled"
+    for request in seen.requests:
+        for call, result in request.answers():
+            if not ("idempotency_key" in call and says_not_run(result)):
+                continue
+            error, has_finished = result["error"], request.done and "error" not in request.done
+            was_skipped = call.get("skip") and error["kind"] == "cancelled" and cancelled not in error["message"]
+            ran_before = any(attempt.began < request.sent_at for attempt in effects[order_of(call)])
+            if ran_before and (error["kind"] == "dependency_failed" or (was_skipped and has_finished)):
+                yield f"{result} after {effects[order_of(call)]}"
+
+
+@check("Writes left uncertain after an answer in time")
+def lost_answers(seen):
+    effects = _effects(seen)
+    requests = {request.trace_id: request for request in seen.requests}
+    for call, result in (answer for request in seen.final_reads for answer in request.answers()):
+        for attempt in effects[order_of(call)] if "error" in result else ():
+            tool = TOOLS[attempt.tool]
+            twins = (it for it in requests[attempt.trace_id].calls if order_of(it) == attempt.order)
+            timeout_s = min(it.get("timeout_ms", tool.timeout_s * 1000) for it in twins) / 1000
+            is_in_time = attempt.ended - attempt.earliest < timeout_s + tool.late_answer_s - JITTER_S
+            if attempt.status == 200 and is_in_time and not excuses.answer_was_lost(seen, attempt):
+                yield f"{result} after {attempt}"
+
+
+@check("Answers of an earlier try that the client lost")
+def forgotten_tries(seen):
+    for job, _, result in _client_answers(seen):
+        earlier = [results[result.index] for results in job.tries.values() if result.index in results]
+        has_lost_doubt = result.error and not result.error.may_have_run and not all(map(says_not_run, earlier))
+        # A batch reports a failure at once, and a resend may replay a late success that the caller never sees.
+        has_lost_success = result.error and earlier and "error" not in earlier[0]
+        if has_lost_doubt or has_lost_success:
+            yield f"call {result.index} of {job}"
+
+
+@check("Turns whose messages differ from their results")
+def wrong_messages(seen):
+    for job in seen.client_jobs:
+        if job.messages is not None:
+            texts = [message["content"] for message in job.messages if message["role"] == "tool"]
+            if [text.replace(" ", "") for text in texts] != [it.text.replace(" ", "") for it in job.results]:
+                yield str(job)
+
+
+# Order and cancels
+
+
+@check("Calls run out of order, or although skipped")
+def out_of_order(seen):
+    first_success, sent = {}, defaultdict(list)
+    for attempt in seen.attempts:
+        sent[attempt.trace_id, attempt.order].append(attempt)
+        if attempt.status == 200:
+            first_success[attempt.order] = min(attempt.ended, first_success.get(attempt.order, attempt.ended))
+    for trace_id, calls in [
+        *((r.trace_id, r.calls) for r in seen.requests),
+        *((None, j.calls) for j in seen.client_jobs),
+    ]:
+        wanted = {order_of(call) for call in calls if not call.get("skip")}
+        for call in calls:
+            after = TOOLS[call["name"]].policy.get("after", []) if call["name"] in TOOLS else []
+            needs = [order_of(it) for it in calls if it["name"] in after or it.get("id") in call.get("depends_on", [])]
+            for attempt in sent[trace_id, order_of(call)]:
+                is_early = any(need not in first_success or first_success[need] > attempt.began for need in needs)
+                if is_early or attempt.order not in wanted:
+                    yield f"{attempt} for {call}"
+
+
+@check("Confirmed cancels that did not hold")
+def lost_cancels(seen):
+    """The batch must not ask for a resend, and must start nothing once a lease has passed."""
+    trace_ids = {request.batch_id: request.trace_id for request in seen.requests}
+    last_attempts = {attempt.trace_id: attempt for attempt in seen.attempts if attempt.trace_id}
+    for cancel in seen.cancels:
+        if seen.endings.get(cancel.batch_id, {}).get("error", {}).get("kind") == "outcome_unknown":
+            yield f"{cancel} ended with {seen.endings[cancel.batch_id]}"
+        last = last_attempts.get(trace_ids.get(cancel.batch_id))
+        is_late = last and last.earliest > cancel.confirmed_at + LEASE_S + JITTER_S
+        if is_late and not excuses.was_interrupted(seen, last.worker, cancel.confirmed_at, last.began):
+            yield f"{last} after {cancel}"
+
+
+# Backends get no more than they were promised
+
+
+@check("Slots or a resource exceeded")
+def over_slots(seen):
+    for limit in (limit for limit in LIMITS if not limit.is_rate):
+        yield from _over_slots(limit, judged_together(seen, limit), lambda it: excuses.leased_until(seen, it))
+
+
+@check("Rates exceeded")
+def over_rate(seen):
+    for limit in (limit for limit in LIMITS if limit.is_rate):
+        yield from _over_rate(limit, judged_together(seen, limit))
+
+
+@check("Limits exceeded by one worker alone")
+def over_limit_alone(seen):
+    """This holds even while Redis does not answer."""
+    for limit in LIMITS:
+        by_worker = defaultdict(list)
+        for attempt in _judged(seen, limit):
+            by_worker[attempt.worker].append(attempt)
+        for attempts in by_worker.values():
+            if limit.is_rate:
+                yield from _over_rate(limit, attempts)
+            else:
+                yield from _over_slots(limit, attempts, lambda it: excuses.held_until(seen, it))
+
+
+@check("Limits that the run never filled")
+def idle_limits(seen):
+    """Not a promise of the gateway, but a limit that is never reached has not been tested."""
+    for limit in LIMITS:
+        attempts = judged_together(seen, limit)
+        pairs = zip(attempts, attempts[limit.capacity - 1 :], strict=False)
+        if limit.is_rate:
+            was_full = any(last.began - first.began < 1 for first, last in pairs)
+        else:
+            was_full = any(len(running) >= limit.capacity for running in _running(attempts, lambda it: it.ended))
+        if not was_full:
+            yield str(limit)
+
+
+def judged_together(seen, limit):
+    """The attempts that count towards a limit over all workers."""
+    return [attempt for attempt in _judged(seen, limit) if not excuses.began_without_redis(seen, attempt)]
+
+
+def _judged(seen, limit):
+    return [attempt for attempt in seen.attempts if limit.covers(attempt) and not excuses.was_held_up(seen, attempt)]
+
+
+def _running(attempts, until):
+    """At each attempt's arrival, those that are running."""
+    heap = []
+    for serial, attempt in enumerate(attempts):
+        heapq.heappush(heap, (until(attempt), serial, attempt))
+        while heap and heap[0][0] <= attempt.began:
+            heapq.heappop(heap)
+        yield [entry[-1] for entry in heap]
+
+
+def _over_slots(limit, attempts, until):
+    return (f"{limit}: {running}" for running in _running(attempts, until) if len(running) > limit.capacity)
+
+
+def _over_rate(limit, attempts):
+    for index, first in enumerate(attempts):
+        for windows, last in enumerate(attempts[index + limit.capacity :: limit.capacity][:_RATE_WINDOWS], 1):
+            if (span_s := last.began - first.earliest) < windows - JITTER_S:
+                yield f"{limit}: {windows * limit.capacity + 1} attempts in {span_s:.2f} s, from {first}"
+                break
+
+
+def _effects(seen):
+    """The attempts that took effect, by their order."""
+    effects = defaultdict(list)
+    for attempt in seen.attempts:
+        if attempt.took_effect:
+            effects[attempt.order].append(attempt)
+    return effects
+
+
+def _client_answers(seen):
+    return [(job, job.calls[result.index], result) for job in seen.client_jobs for result in job.results or ()]

@@ -1,0 +1,73 @@
+"""The cases in which docs/guarantees.md promises less. The checks excuse nothing else."""
+
+import math
+
+from tests.chaos.observations import Period
+from tests.chaos.tools import LEASE_S, TOOLS
+
+JITTER_S = 0.25
+"""How long a worker on a busy machine may take from starting an attempt to sending it, or to read an answer."""
+THAW_S = 0.3
+"""How long after a freeze a worker may take to send what it was about to send."""
+RECOVERY_S = 1.0
+"""How long a worker may take to notice that Redis is back, and to tell it what it missed."""
+_RENEWED_S = LEASE_S / 2
+"""The least that is left of a lease whose worker has been renewing it."""
+
+
+def was_held_up(seen, attempt):
+    """A worker can freeze between its last check and the send. No limit or cancel can call that attempt back."""
+    freezes = seen.freezes.get(attempt.worker, [])
+    return any(Period(it.end - 0.01, it.end + THAW_S).overlaps(attempt.earliest, attempt.began) for it in freezes)
+
+
+def without_redis(seen, worker):
+    """The periods in which a worker may have had no Redis. A frozen worker recovers only once it goes on."""
+    periods = []
+    for outage in seen.outages:
+        end = outage.end + RECOVERY_S
+        for freeze in seen.freezes.get(worker, []):
+            if freeze.overlaps(outage.start, end):
+                end = max(end, freeze.end + RECOVERY_S)
+        periods.append(Period(outage.start, end))
+    return periods
+
+
+def began_without_redis(seen, attempt):
+    """Then its worker applied the whole limit by itself. The limited writes have keys, and never start that way."""
+    if TOOLS[attempt.tool].is_write:
+        return False
+    return any(period.overlaps(attempt.began, attempt.began) for period in without_redis(seen, attempt.worker))
+
+
+def held_until(seen, attempt):
+    """Until when the attempt's own worker must have counted it: the backend's answer, the last timeout, or death."""
+    tool = TOOLS[attempt.tool]
+    given_up = attempt.earliest - JITTER_S + tool.timeout_s + tool.late_answer_s
+    return min(attempt.ended, given_up, seen.deaths.get(attempt.worker, math.inf))
+
+
+def leased_until(seen, attempt):
+    """Until when all workers must have counted it. A lease runs out if its worker is frozen or has no Redis."""
+    until = held_until(seen, attempt)
+    for period in [*seen.freezes.get(attempt.worker, []), *without_redis(seen, attempt.worker)]:
+        if period.end - period.start >= _RENEWED_S and period.end >= attempt.began:
+            until = min(until, period.start + _RENEWED_S)
+    return until
+
+
+def was_interrupted(seen, worker, start, end):
+    """Whether the worker was frozen or without Redis at some time in between."""
+    return any(it.overlaps(start, end) for it in [*seen.freezes.get(worker, []), *without_redis(seen, worker)])
+
+
+def answer_was_lost(seen, attempt):
+    """Whether the worker may have missed the backend's answer, or died before Redis had the outcome."""
+    freezes = seen.freezes.get(attempt.worker, [])
+    if any(it.overlaps(attempt.earliest - JITTER_S, attempt.ended + JITTER_S) for it in freezes):
+        return True
+    recorded_by = attempt.ended + RECOVERY_S
+    for period in sorted([*freezes, *without_redis(seen, attempt.worker)], key=lambda it: it.start):
+        if period.overlaps(attempt.ended, recorded_by):
+            recorded_by = max(recorded_by, period.end + RECOVERY_S)
+    return seen.deaths.get(attempt.worker, math.inf) < recorded_by

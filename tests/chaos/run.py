@@ -1,0 +1,70 @@
+"""One chaos run, from starting its servers to the observations that it leaves."""
+
+import asyncio
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+from tests.chaos.agents import HttpAgents
+from tests.chaos.client_agents import ClientAgents
+from tests.chaos.excuses import RECOVERY_S
+from tests.chaos.faults import Faults, Site
+from tests.chaos.ledger import Ledger
+from tests.chaos.observations import Observations
+from tests.chaos.tools import LIMITS
+from tests.chaos.workload import Workload
+from tests.support.system import eventually
+
+_MAX_OPEN_JOBS = 16
+"""Of each kind. Jobs start at a steady pace, so that those stuck on a frozen worker do not leave the limits idle."""
+
+
+async def run(seed, seconds, source=None, until=lambda seen: False):
+    """Faults go on for `seconds`, or until `until` says that enough has been seen. `source` is as for `Site`."""
+    seen = Observations()
+    with tempfile.TemporaryDirectory() as folder:
+        async with Ledger(seed, seen) as ledger, Site(Path(folder), ledger, source) as site:
+            await ledger.open()
+            await site.open()
+            async with HttpAgents(seed, site, seen) as agents, ClientAgents(seed, site, seen) as clients:
+                stop_faults, stop_jobs = asyncio.Event(), asyncio.Event()
+                async with asyncio.TaskGroup() as tasks:
+                    for pause_s, make, send in _kinds_of_job(Workload(seed), agents, clients):
+                        tasks.create_task(_start_jobs(pause_s, make, send, stop_jobs))
+                    tasks.create_task(_stop_when_due(stop_faults, seconds, partial(until, seen)))
+                    await Faults(seed, site, agents, seen).inject(stop_faults)
+                    stop_jobs.set()
+                await eventually(lambda: not ledger.running)
+                await asyncio.sleep(RECOVERY_S)
+                await agents.ask_again_for_uncertain_writes()
+        seen.crashes = site.crashes()
+    return seen
+
+
+def _kinds_of_job(workload, agents, clients):
+    """For each kind: the pause between two jobs, what makes one, and what sends it."""
+    return [
+        (0.1, workload.payments, agents.run),
+        (0.1, workload.dependencies, agents.run),
+        *((0.4, partial(workload.burst, limit), agents.run) for limit in LIMITS),
+        (0.25, workload.for_client, clients.run_batch),
+        (0.25, workload.for_client, clients.run_turn),
+    ]
+
+
+async def _start_jobs(pause_s, make, send, stop):
+    room = asyncio.Semaphore(_MAX_OPEN_JOBS)
+    async with asyncio.TaskGroup() as jobs:
+        while not stop.is_set():
+            await room.acquire()
+            jobs.create_task(send(*make())).add_done_callback(lambda _: room.release())
+            await asyncio.sleep(pause_s)
+
+
+async def _stop_when_due(stop, seconds, has_seen_enough):
+    end = time.monotonic() + seconds
+    while not stop.is_set():
+        await asyncio.sleep(min(1, seconds))
+        if time.monotonic() >= end or has_seen_enough():
+            stop.set()

@@ -1,0 +1,78 @@
+"""The tools of a chaos run, their limits, and the gateways' settings."""
+
+from dataclasses import dataclass, field
+
+LEASE_S, DRAIN_S = 1.5, 0.05
+SETTINGS = {"lease_ms": round(LEASE_S * 1000), "drain_s": DRAIN_S, "batch_ttl_s": 120}
+SLOTS, RATE = 3, 10
+
+UNREACHABLE = "unreachable"
+"""A write whose backend never accepts a connection, so that no attempt of it is ever sent."""
+
+
+@dataclass(frozen=True)
+class Tool:
+    policy: dict = field(default_factory=dict)
+    work_s: tuple = (0, 0.06)
+    """The least and the most time that the backend usually takes."""
+    refusals: float = 0.01
+    """The share of attempts that the backend refuses with 400."""
+    timeout_s: float = 0.6
+
+    @property
+    def is_write(self):
+        return not self.policy.get("read_only")
+
+    @property
+    def late_answer_s(self):
+        """How long the gateway goes on listening after a timeout: `late_answer_ms` is left at its default."""
+        return self.timeout_s if self.is_write else 0
+
+
+_READ = {"read_only": True}
+_LIMITED = {"max_wait_ms": 1000, "breaker": False}  # an open breaker would leave the limit idle
+
+TOOLS = {
+    "charge": Tool(),
+    "check": Tool(_READ, refusals=0.3),
+    "pay": Tool({"after": ["check"]}),
+    "refund": Tool(_LIMITED | {"max_concurrency": SLOTS}, work_s=(0.05, 0.3)),
+    "edit": Tool(_LIMITED | {"resource": "file"}, work_s=(0.02, 0.15)),
+    "mail": Tool(_LIMITED | {"rate_limit": f"{RATE}/s"}),
+    "search": Tool(_LIMITED | _READ | {"max_concurrency": SLOTS}, work_s=(0.05, 0.3)),
+    "geocode": Tool(_LIMITED | _READ | {"rate_limit": f"{RATE}/s"}),
+}
+
+
+@dataclass(frozen=True)
+class Limit:
+    """What a backend was promised: so many attempts at once or, for a rate, in a second."""
+
+    tool: str
+    capacity: int
+    is_rate: bool = False
+
+    def covers(self, attempt):
+        return attempt.tool == self.tool
+
+
+LIMITS = [
+    Limit("refund", SLOTS),
+    Limit("edit", 1),
+    Limit("mail", RATE, is_rate=True),
+    Limit("search", SLOTS),
+    Limit("geocode", RATE, is_rate=True),
+]
+
+
+def backends(ledger, worker):
+    """The `backends:` section for one worker, which names itself in a header."""
+    tools = {
+        name: {"path": f"/{name}/{{order}}", "timeout_ms": round(tool.timeout_s * 1000), **tool.policy}
+        for name, tool in TOOLS.items()
+    }
+    unreachable = {UNREACHABLE: {"path": "/", "timeout_ms": 150, "max_attempts": 2, "breaker": False}}
+    return {
+        "bank": {"type": "http", "base_url": ledger.url, "headers": {"X-Worker": worker}, "tools": tools},
+        "silent": {"type": "http", "base_url": ledger.unreachable_url, "tools": unreachable},
+    }

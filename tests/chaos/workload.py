@@ -1,0 +1,60 @@
+"""What the agents ask for. Each method makes one job: its calls, and the options of its request."""
+
+import itertools
+import random
+from collections import deque
+
+from tests.chaos.tools import TOOLS, UNREACHABLE
+
+
+class Workload:
+    def __init__(self, seed):
+        self._chance = random.Random(f"{seed} workload")
+        self._orders = itertools.count()
+        self._recent = deque(maxlen=200)
+
+    def payments(self):
+        """Keyed writes, some of which other jobs send too, beside an unkeyed write and one that cannot be sent."""
+        calls = [self._charge() for _ in range(7)] + [self._call("charge", keyed=False)]
+        if self._chance.random() < 0.2:
+            calls.append(self._call(UNREACHABLE, keyed=False))
+        return self._job(calls, impatience=0.1)
+
+    def dependencies(self):
+        """A check that often fails, a payment after it, and a write that needs the payment.
+
+        The check has no key, so a resend runs it again, and it can fail when the payment has been made.
+        """
+        calls = [self._call("check", keyed=False), self._call("pay"), self._call("charge") | {"depends_on": ["1"]}]
+        return self._job(calls, impatience=0.1)
+
+    def burst(self, limit):
+        """More calls than a limit has room for, even on one worker. Their caller often gives up early."""
+        keyed = TOOLS[limit.tool].is_write
+        calls = [self._call(limit.tool, keyed=keyed) for _ in range(limit.capacity + 3)]
+        return self._job(calls, impatience=0.1 if limit.is_rate else 0.4)
+
+    def for_client(self):
+        """Calls without keys, ids or dependencies of their own, as a model makes them."""
+        names = ["check", "pay", "charge", "charge", self._chance.choice(["refund", "search", "mail"])]
+        options = {"resumable": self._chance.random() < 0.6}
+        if self._chance.random() < 0.1:
+            options["deadline_ms"] = self._chance.randint(1, 3000)
+        return [self._call(name, keyed=False) for name in names], options
+
+    def _job(self, calls, impatience):
+        """`impatience` is the share of jobs with a short deadline, and also of those with short timeouts."""
+        chance, calls = self._chance, [{"id": str(index), **call} for index, call in enumerate(calls)]
+        if chance.random() < impatience:
+            calls = [call | {"timeout_ms": chance.randint(10, 80)} for call in calls]
+        return calls, {"deadline_ms": chance.randint(1, 300)} if chance.random() < impatience else {}
+
+    def _charge(self):
+        if self._recent and self._chance.random() < 0.1:
+            return self._chance.choice(self._recent)
+        self._recent.append(self._call("charge"))
+        return self._recent[-1]
+
+    def _call(self, name, keyed=True):
+        order = str(next(self._orders))
+        return {"name": name, "arguments": {"order": order}} | ({"idempotency_key": order} if keyed else {})
