@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import gc
 import secrets
 
 import pytest
@@ -15,6 +16,11 @@ settings.load_profile("seeded")
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "process: starts a process, although `make quick` cannot tell from its code")
+    gc.set_threshold(50_000)  # by default, collecting garbage takes a good part of the suite's time
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the SDKs' modules are huge, and would be searched in every full collection
 
 
 @pytest.fixture(scope="session")

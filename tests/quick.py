@@ -26,9 +26,9 @@ def pytest_configure():
 
 
 def pytest_collection_modifyitems(config, items):
-    slow = [item for item in items if _starts_process(item)]
-    config.hook.pytest_deselected(items=slow)
-    items[:] = [item for item in items if not _starts_process(item)]
+    left_out = set(filter(_starts_process, items))
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.hookimpl(wrapper=True)
