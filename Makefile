@@ -7,7 +7,7 @@ demo: .venv/installed
 	@$(BIN)/callgate demo
 
 quick: lint
-	$(BIN)/python -m pytest -p tests.quick -n auto --maxprocesses 4
+	$(BIN)/python -m pytest -p tests.quick -n auto --maxprocesses 4 --dist worksteal
 
 test: lint
 	$(BIN)/pytest -n auto --maxprocesses 4

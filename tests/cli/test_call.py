@@ -7,11 +7,16 @@ import os
 import pty
 import re
 import subprocess
+from functools import partial
 
+import httpx
 import pytest
 
+import callgate
+from callgate.cli import call as call_command
 from callgate.cli.batch_file import read_batch
 from callgate.terminal.text import CommandError
+from tests.client.scripted import LOST, ScriptedGateway, done, failed, unknown
 from tests.support.configs import command, run, write
 from tests.support.gateways import call
 from tests.support.system import free_port
@@ -38,6 +43,15 @@ async def test_piped_it_writes_each_result_as_it_comes(start, backend):
     assert (first["id"], first["status"], first["error"]["kind"]) == ("bad\n", "error", "tool_error")
     assert (second["id"], second["result"]) == ("slow", {"tag": "slow", "n": 1})
     assert await process.wait() == 0
+
+
+def test_after_a_resend_it_writes_the_doubt_of_the_first_try(tmp_path, monkeypatch, capsys):
+    gateway = ScriptedGateway([unknown(0), done(**LOST)], [failed(0, "dependency_failed"), done()])
+    http = httpx.Client(transport=httpx.MockTransport(gateway))
+    monkeypatch.setattr(call_command, "Client", partial(callgate.Client, http=http))
+    call_command.call(str(write(tmp_path, '[{"name": "pay"}]', "batch.json")), None, [])
+    error = json.loads(capsys.readouterr().out)["error"]
+    assert (error["kind"], error["may_have_run"]) == ("dependency_failed", True)
 
 
 async def test_on_a_terminal_it_draws_attempts_and_waits_and_only_text(start, backend, tmp_path):

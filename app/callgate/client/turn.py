@@ -14,6 +14,8 @@ from callgate.client.upload import Upload
 
 @dataclass
 class Turn:
+    """A model's turn after its calls have run: their results, and the messages for the next request."""
+
     format: str
     batch_id: str
     messages: list[Any]
@@ -35,13 +37,13 @@ class Turn:
         if call is None:
             raise ValueError(f"no call with the id {id!r} is pending")
         answer = Result(id, call["index"], call["name"], result, error, attempts=1)
-        self._replace_stand_in(answer.index - len(self.results) - len(self.pending), answer)
+        self._replace_placeholder(answer.index - len(self.results) - len(self.pending), answer)
         self.pending.remove(call)
         self.results = sorted([*self.results, answer], key=lambda it: it.index)
         if error and error.may_have_run:
             self.uncertain.append(answer)
 
-    def _replace_stand_in(self, from_end: int, answer: Result) -> None:
+    def _replace_placeholder(self, from_end: int, answer: Result) -> None:
         text, last = answer.text, self.messages[-1]
         match self.format:
             case "openai-chat":
