@@ -150,7 +150,7 @@ class ResendingExchange(Exchange, ABC):
     def _add_result(self, received: Result) -> None:
         # Others can cancel the batch too. Only its message tells that from a skipped call or a worker's shutdown.
         if (error := received.error) and error.kind == CANCELLED.kind and error.message.startswith(CANCELLED.message):
-            self.is_cancelled = True
+            self.is_cancelled = self.is_cancelled or not received.replayed  # a replay tells of another batch
         if received.index in self._results:  # an event that was not stored can come again, and the first one was true
             return
         self._results[received.index] = result = reconcile(received, self._tries[:-1])
