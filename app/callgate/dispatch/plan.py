@@ -33,6 +33,8 @@ class Plan:
     """The arguments that the key is made of, if it is."""
     key_needs_results: bool = False
     """Whether a reference fills one of those, so that the key is not known yet."""
+    is_outcome_optional: bool = False
+    """For a read whose result goes into no write, not even through other reads. A resend may as well run it again."""
     send: Send | None = None
     """Set once the arguments are whole and valid."""
 
@@ -64,6 +66,8 @@ class Planner:
         self._results = results
         self._key_by_index = key_by_index
         self._suggestions_left = _SUGGESTIONS_A_BATCH
+        self._sources: dict[str, Sequence[str]] = {}  # for each call with references, the calls that they name
+        self._feeding_writes: set[str] = set()
 
     def plan(self, call: Call, referable: Collection[str] = ()) -> Plan:
         """`referable` are the ids that a reference may name."""
@@ -73,6 +77,8 @@ class Planner:
                 self._examine(plan, referable)
         except Refused as refused:
             plan.refusal = refused.error
+        if plan.refers_to:
+            self._note_references(plan)
         return plan
 
     def complete(self, plan: Plan, failed_need: str | None) -> Error | None:
@@ -82,6 +88,8 @@ class Planner:
         needs from another call: such a call may well have run when it was sent before.
         """
         refusal = plan.call.skip
+        if plan.tool and plan.tool.policy.read_only:
+            plan.is_outcome_optional = plan.call.id not in self._feeding_writes
         if plan.refusal and not refusal:
             raise Refused.because(plan.refusal)
         if failed_need is not None and not refusal:
@@ -116,6 +124,17 @@ class Planner:
             plan.resource = tool.resource.fill(context, bound)
         if plan.has_whole_arguments:
             plan.send = tool.prepare(bound, context)
+
+    def _note_references(self, plan: Plan) -> None:
+        """A call may refer to a later one, so what feeds a write is traced from either end."""
+        assert plan.tool is not None
+        self._sources[plan.call.id] = plan.refers_to
+        feeds_write = not plan.tool.policy.read_only or plan.call.id in self._feeding_writes
+        pending = list(plan.refers_to) if feeds_write else []
+        while pending:
+            if (call_id := pending.pop()) not in self._feeding_writes:
+                self._feeding_writes.add(call_id)
+                pending += self._sources.get(call_id, ())
 
     def _fill_references(self, plan: Plan) -> None:
         tool, context = plan.tool, self._caller.context
