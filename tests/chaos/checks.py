@@ -71,7 +71,10 @@ def false_successes(seen):
 
 @check("`may_have_run: false` for a call that ran")
 def false_denials(seen):
-    """Over HTTP an answer speaks for its own request, and from the client for all tries of the job."""
+    """Over HTTP an answer speaks for its own request, and from the client for all tries of the job.
+
+    The exception is a turn's read, which can start early in a try whose upload is then cut (docs/client.md).
+    """
     effects = _effects(seen)
     for request in seen.requests:
         sent = Counter(map(order_of, request.calls))  # if two calls share a key, only one of them need own up
@@ -80,7 +83,8 @@ def false_denials(seen):
             if count == sent[order] and any(it.trace_id == request.trace_id for it in effects[order]):
                 yield f"{effects[order]} in {request}"
     for job, call, result in _client_answers(seen):
-        if result.error and not result.error.may_have_run and effects[order_of(call)]:
+        may_be_from_cut_upload = job.messages is not None and not TOOLS[call["name"]].is_write
+        if result.error and not result.error.may_have_run and effects[order_of(call)] and not may_be_from_cut_upload:
             yield f"{effects[order_of(call)]} in {job}"
 
 
