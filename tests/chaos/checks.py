@@ -116,21 +116,34 @@ def lost_answers(seen):
     requests = {request.trace_id: request for request in seen.requests}
     for call, result in (answer for request in seen.final_reads for answer in request.answers()):
         for attempt in effects[order_of(call)] if "error" in result else ():
-            tool = TOOLS[attempt.tool]
-            twins = (it for it in requests[attempt.trace_id].calls if order_of(it) == attempt.order)
-            timeout_s = min(it.get("timeout_ms", tool.timeout_s * 1000) for it in twins) / 1000
-            is_in_time = attempt.ended - attempt.earliest < timeout_s + tool.late_answer_s - JITTER_S
+            request = requests[attempt.trace_id]
+            is_in_time = attempt.ended < _listened_until(request, attempt) - JITTER_S
             if attempt.status == 200 and is_in_time and not excuses.answer_was_lost(seen, attempt):
-                yield f"{result} after {attempt}"
+                yield f"{result} after {attempt} in {request}"
+
+
+def _listened_until(request, attempt):
+    """The earliest time at which the gateway may hang up on a write.
+
+    Its timeout runs from the attempt's start, which on a busy machine can be long before the attempt arrives.
+    """
+    tool = TOOLS[attempt.tool]
+    calls = [call for call in request.calls if order_of(call) == attempt.order]
+    spans_ms = [result["attempts_ms"] for call, result in request.answers() if call in calls and result["attempts"]]
+    started = min([attempt.earliest, *(request.sent_at + spans[-1][0] / 1000 for spans in spans_ms)])
+    return started + min(call.get("timeout_ms", tool.timeout_s * 1000) for call in calls) / 1000 + tool.late_answer_s
 
 
 @check("Answers of an earlier try that the client lost")
 def forgotten_tries(seen):
     for job, _, result in _client_answers(seen):
-        earlier = [results[result.index] for results in job.tries.values() if result.index in results]
-        has_lost_doubt = result.error and not result.error.may_have_run and not all(map(says_not_run, earlier))
-        # A batch reports a failure at once, and a resend may replay a late success that the caller never sees.
-        has_lost_success = result.error and earlier and "error" not in earlier[0]
+        answers = []
+        for answer in (results[result.index] for results in job.tries.values() if result.index in results):
+            answers.append(answer)
+            if job.messages is None and answer.get("error", {}).get("kind") not in ("cancelled", "outcome_unknown"):
+                break  # a batch has reported this one, and its later tries skip the call
+        has_lost_doubt = result.error and not result.error.may_have_run and not all(map(says_not_run, answers))
+        has_lost_success = result.error and any("error" not in answer for answer in answers)
         if has_lost_doubt or has_lost_success:
             yield f"call {result.index} of {job}"
 

@@ -127,6 +127,11 @@ EXCUSED = {
     "a frozen worker": {"attempts": crowd("edit", 2, every_s=0.9, took=1), "freezes": {"a": [Period(10.1, 13)]}},
     "a send just after a freeze": {"attempts": crowd("edit", 2), "freezes": {"b": [Period(9.5, 9.9)]}},
     "each worker's own limit in an outage": {"attempts": crowd("search", 3 * SLOTS), "outages": [Period(9, 11)]},
+    "a doubt about a call that was skipped after its failure was reported": {
+        "client_jobs": [
+            dataclasses.replace(client_job(NOT_RUN, NOT_RUN), tries={"a": {0: NOT_RUN}, "b": {0: TIMED_OUT}})
+        ]
+    },
     "a late answer to a dead worker": LATE_ANSWER | {"deaths": {"a": 10.65}},
 }
 
