@@ -70,3 +70,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} will soon refuse batches."
+
+      - alert: CallgateCrashing
+        expr: sum by (instance) (increase(callgate_crashes_total[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has met a fault in its own code."

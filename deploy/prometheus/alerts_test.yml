@@ -113,3 +113,15 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations: {summary: a will soon refuse batches.}
+
+  - name: a crash in the gateway's own code
+    interval: 1m
+    input_series:
+      - {series: 'callgate_crashes_total{instance="a"}', values: 0 0 1 1}
+      - {series: 'callgate_crashes_total{instance="b"}', values: 0 0 0 0}
+    alert_rule_test:
+      - eval_time: 3m
+        alertname: CallgateCrashing
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations: {summary: a has met a fault in its own code.}
