@@ -99,6 +99,8 @@ class MemoryBudget:
         self.by_client[client] += size
         if size < 0 and self._waiters:
             self._schedule_wake()
+        elif self.used >= self.share and not self._is_ticking:
+            self._start_ticking()
 
     def has_room(self, client: str, part: float = 1, *, besides: int = 0) -> bool:
         """Whether this part of the budget, and of the client's share, is not used up, even with `besides` more."""
@@ -110,8 +112,7 @@ class MemoryBudget:
     def note_shortage(self, client: str) -> None:
         self._short_of_room.add(client)
         if not self._is_ticking:
-            self._is_ticking = True
-            asyncio.get_running_loop().call_later(_TICK_S, self._tick)
+            self._start_ticking()
 
     def may_add(self, account: "Account", part: float = 1) -> bool:
         """Whether the account may let more in now, because there is room or because it has the overdraft."""
@@ -180,17 +181,22 @@ class MemoryBudget:
     def _oldest_first(self) -> list["Account"]:
         return sorted(self._waiters, key=lambda account: account.serial)
 
+    def _start_ticking(self) -> None:
+        self._is_ticking = True
+        asyncio.get_running_loop().call_later(_TICK_S, self._tick)
+
     def _tick(self) -> None:
         """Runs from the first shortage until the budget is half empty again."""
         for account, waiters in list(self._waiters.items()):
             if all(waiter.done.done() for waiter in waiters):  # they were cancelled
                 del self._waiters[account]
         short, self._short_of_room = self._short_of_room | {it.client for it in self._waiters}, set()
+        short |= {client for client, size in self.by_client.items() if size and not self.has_room(client)}
         self._cut_off_laggards(short)
         self._break_deadlock()
-        self._is_ticking = bool(short) or self.used > self.share / 2
-        if self._is_ticking:
-            asyncio.get_running_loop().call_later(_TICK_S, self._tick)
+        self._is_ticking = False
+        if short or self.used > self.share / 2:
+            self._start_ticking()
 
     def _cut_off_laggards(self, short: set[str]) -> None:
         """Only while they hold enough to matter: a model that thinks before its next token is in nobody's way."""

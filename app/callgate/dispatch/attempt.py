@@ -127,8 +127,8 @@ class RunningAttempt:
             self._permit.mark_sent()
 
     def _make_room(self, size: int, received: int) -> asyncio.Future[None] | None:
-        if self._memory.try_for(size):
-            return None
+        if self._room or self._memory.try_for(size):
+            return self._room
         account, self._paused_at = self._memory.account, self._worker.clock.now()
         account.add(received)
         self._timer.cancel()

@@ -5,8 +5,10 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar, cast
 
+from callgate.backends.base import Attempt
 from callgate.backends.http import tls
 from callgate.backends.http.connector import Unreachable
 from callgate.backends.http.messages import Response
@@ -22,7 +24,8 @@ Result = Response | ExchangeError
 class Exchange(asyncio.Future[T]):
     """A request under way, and the future of what `interpret` makes of its result. Cancel it to hang up."""
 
-    __slots__ = ("connection", "interpret", "reader")
+    __slots__ = ("attempt", "connection", "interpret", "reader")
+    attempt: Attempt
     connection: "Connection"
     reader: ResponseReader
     interpret: Callable[[Result], T]
@@ -73,10 +76,12 @@ class Connection(asyncio.Protocol):
             return isinstance(error, BlockingIOError)
         return False
 
-    def send(self, request: bytes, reader: ResponseReader, interpret: Callable[[Result], T]) -> Exchange[T]:
+    def send(
+        self, request: bytes, attempt: Attempt, reader: ResponseReader, interpret: Callable[[Result], T]
+    ) -> Exchange[T]:
         exchange: Exchange[T] = Exchange(loop=self._loop)
         exchange.connection, exchange.reader, exchange.interpret = self, reader, interpret
-        self._exchange = exchange
+        exchange.attempt, self._exchange = attempt, exchange
         if len(request) <= _SLICE_BYTES:
             self._transport.write(request)
         else:
@@ -113,6 +118,14 @@ class Connection(asyncio.Protocol):
             self._transport.write(piece)
         self._loop.call_soon(self._write_slice)
 
+    def _read_on(self, exchange: Exchange[Any], is_done: bool, _: object) -> None:
+        """The worker has room for the answer now."""
+        if self._exchange is exchange:
+            if self.is_open:
+                self._transport.resume_reading()
+            if is_done:
+                self._finish(exchange, exchange.reader.result())
+
     def _finish(self, exchange: Exchange[Any], result: Result) -> None:
         self._exchange = None
         if isinstance(result, Response):
@@ -142,8 +155,14 @@ class Connection(asyncio.Protocol):
         self._has_received = True
         if (exchange := self._exchange) is None:
             self.abort()
-        elif exchange.reader.feed(data):
-            self._finish(exchange, exchange.reader.result())
+            return
+        reader = exchange.reader
+        is_done = reader.feed(data)
+        if (size := reader.size_to_come()) and (room := exchange.attempt.make_room(size, reader.received)):
+            self._transport.pause_reading()  # the rest of the answer waits in the network and in the backend
+            room.add_done_callback(partial(self._read_on, exchange, is_done))
+        elif is_done:
+            self._finish(exchange, reader.result())
 
     def eof_received(self) -> None:
         self._end(None)

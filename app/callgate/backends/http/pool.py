@@ -98,7 +98,7 @@ class Pool:
         except BaseException:
             self._put_idle(connection)
             raise
-        return connection.send(request, reader, interpret)
+        return connection.send(request, attempt, reader, interpret)
 
     # New connections
 

@@ -7,10 +7,12 @@ from io import BytesIO
 import httptools
 
 from callgate.backends.http.messages import Response
+from callgate.memory import LARGE_BYTES
 
 MAX_FIELD_BYTES = 65_536  # cookies and security policies outgrow the usual 8 KiB
 MAX_HEAD_BYTES = 262_144
 ERROR_BODY_BYTES = 16_384
+_MAX_DEFLATE_RATIO = 1032
 
 
 class ExchangeError(Exception):
@@ -41,13 +43,15 @@ class ResponseReader:
 
     __slots__ = (
         *("_chunks", "_error", "_head_bytes", "_head_only", "_headers", "_is_done", "_max_bytes", "_parser", "_room"),
-        *("_status", "is_reusable"),
+        *("_status", "is_reusable", "received"),
     )
 
     def __init__(self, max_bytes: int, *, head_only: bool = False) -> None:
         """`head_only` is for HEAD and CONNECT, whose answers have no body whatever their headers say."""
         self.is_reusable = False
         """The response has ended, allows another on the connection, and nothing has followed it."""
+        self.received = 0
+        """Bytes of body so far."""
         self._max_bytes = max_bytes
         self._head_only = head_only
         self._status = 0  # until the head of the final response is complete
@@ -74,6 +78,19 @@ class ResponseReader:
         if self._head_bytes > MAX_HEAD_BYTES:
             self._fail(MalformedResponse())
         return self._is_done
+
+    def size_to_come(self) -> int:
+        """How large a body going on would bring into memory, as far as that is known. 0 if it is small."""
+        if not 200 <= self._status < 300 or self._error or not self._chunks:
+            return 0
+        encoding, length = self._headers.get("content-encoding", "").lower(), self._headers.get("content-length", "")
+        if not self._is_done:  # without a length, the guess is raised in a few large steps
+            size = int(length) if length.isdecimal() else 1 << (self.received.bit_length() | 1)
+        elif "gzip" in encoding:
+            size = int.from_bytes(b"".join(chunk[-4:] for chunk in self._chunks[-4:])[-4:], "little")  # its trailer
+        else:
+            size = self.received * _MAX_DEFLATE_RATIO if encoding == "deflate" else 0
+        return min(size, self._max_bytes) if size > LARGE_BYTES else 0
 
     def feed_eof(self, *, is_clean: bool) -> None:
         """The connection has ended. A clean end completes a body that has neither a length nor chunks."""
@@ -148,6 +165,7 @@ class ResponseReader:
             raise _StopParsing
         self._chunks.append(chunk)
         self._head_bytes = 0
+        self.received += len(chunk)
         self._room -= len(chunk)
         if self._room < 0:
             if self._status < 300:
