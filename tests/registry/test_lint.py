@@ -132,3 +132,10 @@ def test_warnings_of_size_and_of_a_client_without_tools():
     assert "`huge` is too large for a model's context: about 5,0" in huge
     assert "of client `t*` is too large" in listed
     assert "of client `typo` match no tool" in idle
+
+
+@pytest.mark.parametrize(("scheme", "count"), [("http", 1), ("https", 0)])
+def test_a_warning_of_tls_settings_that_a_url_does_not_use(scheme, count):
+    section = {"type": "http", "base_url": f"{scheme}://127.0.0.1:9", "tls": {}, "tools": {}}
+    warnings = list(lint.warn(Registry(load_config({"backends": {"shop": section}})), is_complete=True))
+    assert ["`tls` of backend `shop` has no effect" in it for it in warnings] == [True] * count

@@ -1,7 +1,10 @@
 """What is worth knowing about a configuration, but has no one fix."""
 
 from collections.abc import Iterator, Mapping
+from urllib.parse import urlsplit
 
+from callgate.config import Config
+from callgate.config.backends import RemoteConfig
 from callgate.model import Identity
 from callgate.registry.lint.facts import definition_bytes
 from callgate.registry.registry import Registry
@@ -29,6 +32,7 @@ def warn(registry: Registry, *, is_complete: bool) -> Iterator[str]:
             )
         if is_complete and client.tools and not visible:
             yield f"The patterns in `tools`{whose} match no tool, so it can call nothing."
+    yield from _unused_tls(registry.config)
     if unset := registry.config.source.unset:
         yield f"Stand-ins took the place of variables that are not set: {', '.join(sorted(unset))}."
 
@@ -38,3 +42,12 @@ def lists_of_tools(registry: Registry) -> Iterator[tuple[Identity, Mapping[str, 
     clients = registry.config.clients or {}
     for client in [Identity(name, section.tools) for name, section in clients.items()] or [Identity()]:
         yield client, registry.visible_to(client), f" of client `{client.name}`" if clients else ""
+
+
+def _unused_tls(config: Config) -> Iterator[str]:
+    for name, section in config.backends.items():
+        if isinstance(section, RemoteConfig) and section.tls:
+            urls = [url for key in ("base_url", "url", "spec") if (url := getattr(section, key, None))]
+            schemes = {urlsplit(url).scheme for url in urls}
+            if "http" in schemes and "https" not in schemes:
+                yield f"`tls` of backend `{name}` has no effect on an http:// URL. Use https://, or remove `tls`."
