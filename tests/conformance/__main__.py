@@ -24,6 +24,8 @@ NOT_SERVED = re.compile(
 """Scenarios of features that /mcp does not declare."""
 CHECKS_NOT_SERVED = re.compile("prompts|resources|(undeclared|missing)-capability|independent-requests|loglevel")
 """Single checks of that kind, in scenarios that otherwise apply."""
+CHECKS_DECLINED = re.compile("composition-keywords-preserved")
+"""It wants `allOf` kept at a schema's root. Providers refuse that, so /mcp folds it."""
 
 
 def install():
@@ -56,7 +58,7 @@ def judge(version, scenarios):
             verdicts["not applicable"] += 1
             continue
         failed = [it for it in checks if it["status"] == "FAILURE"]
-        faults = [it for it in failed if not CHECKS_NOT_SERVED.search(it["id"])]
+        faults = [it for it in failed if not (CHECKS_NOT_SERVED.search(it["id"]) or CHECKS_DECLINED.search(it["id"]))]
         verdict = "failed" if faults else "passed in the checks that apply" if failed else "passed"
         verdicts[verdict] += 1
         print(f"  {name}: {verdict}", *(f"    {it['id']}: {it.get('errorMessage')}" for it in failed), sep="\n")
