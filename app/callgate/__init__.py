@@ -6,7 +6,6 @@ The server and the client are imported on first use, so that a program which nee
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from callgate.context import CallContext
 from callgate.errors import ToolError, TransientError
 
 if TYPE_CHECKING:
@@ -23,6 +22,7 @@ if TYPE_CHECKING:
         Result,
         Turn,
     )
+    from callgate.context import CallContext
 
 __all__ = [
     "AsyncBatch",
@@ -40,9 +40,10 @@ __all__ = [
     "Turn",
     "create_app",
 ]
+_OUTSIDE_THE_CLIENT = {"create_app": "callgate.api.app", "CallContext": "callgate.context"}
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'callgate' has no attribute {name!r}")
-    return getattr(import_module("callgate.api.app" if name == "create_app" else "callgate.client"), name)
+    return getattr(import_module(_OUTSIDE_THE_CLIENT.get(name, "callgate.client")), name)

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import callgate
-from callgate.client.truncation import cut
 from callgate.formats.answers import ImageRules, answer_of
 from callgate.model import Outcome
+from callgate.rendering.truncation import cut
 
 DATA = "iVBORw0KGgoAAAANSUhEUgAAAAE="
 IMAGE = {"type": "image", "mimeType": "image/png", "data": DATA}

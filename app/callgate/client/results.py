@@ -3,9 +3,10 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from callgate.client.answers import Answer
+if TYPE_CHECKING:
+    from callgate.rendering.answers import Answer
 
 Json = dict[str, Any]
 
@@ -65,7 +66,9 @@ class Result(_Record):
         return answer_of(self).text
 
 
-def answer_of(result: Result) -> Answer:
+def answer_of(result: Result) -> "Answer":
+    from callgate.rendering.answers import Answer  # on first use, which keeps importing the client quick
+
     blocks = result.content or []
     if error := result.error:
         answer = Answer.of_error(error.kind, error.message, error.may_have_run)

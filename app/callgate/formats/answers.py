@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from callgate.client.answers import Answer, Media
-from callgate.client.truncation import share
 from callgate.model import Outcome
+from callgate.rendering.answers import Answer, Media
+from callgate.rendering.truncation import share
 
 
 class Room(NamedTuple):

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from callgate.client.answers import Answer
 from callgate.formats.blocks import Block, BlockReader
 from callgate.formats.reader import Draft
 from callgate.formats.values import Growing, Json, identifier, member, objects, stated
+from callgate.rendering.answers import Answer
 
 _EVENTS = (
     *("message_start", "message_delta", "message_stop"),

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from callgate.client.answers import Answer
 from callgate.formats.answers import ImageRules
 from callgate.formats.blocks import Block, BlockReader
 from callgate.formats.reader import Draft
 from callgate.formats.values import Growing, Json, identifier, member, objects, stated
+from callgate.rendering.answers import Answer
 
 _EVENTS = {"messageStart", "contentBlockStart", "contentBlockDelta", "contentBlockStop", "messageStop"}
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from callgate.client.answers import Answer
 from callgate.formats.arguments import Arguments
 from callgate.formats.reader import Draft, Reader
 from callgate.formats.values import Growing, Json
+from callgate.rendering.answers import Answer
 
 
 @dataclass(eq=False)

@@ -4,11 +4,11 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from callgate.client.answers import Answer
 from callgate.formats.answers import NO_IMAGES, ImageRules
 from callgate.formats.partial_args import PartialArgs
 from callgate.formats.reader import Draft, Reader
 from callgate.formats.values import Growing, Json, identifier, member, objects, stated
+from callgate.rendering.answers import Answer
 
 _USERS_OWN = {"args", "response", "partMetadata"}
 _VALID_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.:-]{0,127}")

@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from callgate.client.answers import Answer
 from callgate.formats.answers import NO_IMAGES
 from callgate.formats.arguments import Arguments
 from callgate.formats.chat_calls import Entry, Router, ThinkingBlocks, signatures
 from callgate.formats.reader import Draft, Reader
 from callgate.formats.values import Growing, Json, identifier, member, objects, stated
+from callgate.rendering.answers import Answer
 
 _TEXTS = ("content", "refusal", "reasoning", "reasoning_content", "reasoning_text")
 _PART_TYPES = ("text", "refusal", "thinking", "reference")

@@ -3,11 +3,11 @@
 from collections import defaultdict, deque
 from collections.abc import Sequence
 
-from callgate.client.answers import Answer
 from callgate.formats.arguments import Arguments
 from callgate.formats.reader import Draft, Reader
 from callgate.formats.response_items import ARGUMENTS, FOR_THE_CALLER, Item
 from callgate.formats.values import Json, identifier, member, objects, stated
+from callgate.rendering.answers import Answer
 
 _LAST_EVENTS = {"response.completed", "response.incomplete", "response.failed"}
 

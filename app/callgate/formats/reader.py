@@ -15,11 +15,11 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from callgate import jsonio
-from callgate.client.answers import Answer
 from callgate.formats.answers import ImageRules
 from callgate.formats.arguments import Arguments, Unfinished
 from callgate.formats.values import Json, TooLarge, WrongShape, portable
 from callgate.model import Call, Error, Kind
+from callgate.rendering.answers import Answer
 
 _CUT = Error(Kind.CANCELLED, "The turn broke off before this call was complete, so it was not run. Make it again.")
 _NOT_IN_A_NAME = re.compile(r"[^a-zA-Z0-9_-]")

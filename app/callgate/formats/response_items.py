@@ -4,9 +4,9 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-from callgate.client.answers import Answer
 from callgate.formats.reader import Draft
 from callgate.formats.values import Json, stated
+from callgate.rendering.answers import Answer
 
 ARGUMENTS = {"function_call": "arguments", "custom_tool_call": "input"}
 """The kinds of item that are calls to run, and the member that holds their arguments."""

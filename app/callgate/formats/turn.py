@@ -4,13 +4,13 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
 
-from callgate.client.answers import Answer
 from callgate.formats.answers import Room, answer_of, shorten
 from callgate.formats.catalogue import FORMATS, Format
 from callgate.formats.framing import JsonLines, framing_for
 from callgate.formats.reader import Draft
 from callgate.formats.values import BadBody, Json, NotJson, TooLarge, WrongShape, portable
 from callgate.model import Call, Error, Kind, Result
+from callgate.rendering.answers import Answer
 
 _STAND_IN = "Error: this call was left to the caller, who has not answered it."
 _CHANGED = "Note: this call had started, as shown, when more of it arrived. The rest was not used."

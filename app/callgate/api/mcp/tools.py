@@ -6,11 +6,11 @@ from typing import Any
 from callgate import jsonio
 from callgate.api.mcp.messages import Code, Fault, Message
 from callgate.backends.mcp import KEY_META
-from callgate.client.answers import media_of
 from callgate.formats.answers import answer_of
 from callgate.formats.values import portable
 from callgate.model import Call, Kind, Outcome, Result
 from callgate.registry import Tool
+from callgate.rendering.answers import media_of
 
 _CALL_META = "callgate/call"
 _MAX_ID_CHARS = 200

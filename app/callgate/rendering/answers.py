@@ -1,8 +1,4 @@
-"""A call's result as a model is shown it: text of a bounded length, and images.
-
-Turns, `/mcp` and the client's `text` all use this, so a model reads the same on every route. It is part of the
-client because that must work without the server, and it needs only the standard library.
-"""
+"""A call's result as text of a bounded length, and images."""
 
 import base64
 import contextlib
@@ -12,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
-from callgate.client.truncation import cut, share
+from callgate.rendering.truncation import cut, share
 
 Block = dict[str, Any]
 """An MCP content block."""
