@@ -83,6 +83,7 @@ class MemoryBudget:
         self.share = share
         self.used = 0
         self.cut_offs = 0
+        self._backlog = 0
         self.by_client = Counter[str]()
         self.overdraft: Account | None = None
         self.caller_waits: set[CallerWait] = set()
@@ -102,11 +103,20 @@ class MemoryBudget:
         elif self.used >= self.share and not self._is_ticking:
             self._start_ticking()
 
+    async def count_backlog_forever(self, backlog: Callable[[], int]) -> None:
+        """Outcomes that wait for Redis outlive their requests. They are never dropped, and leave less room."""
+        while True:
+            if change := backlog() - self._backlog:
+                self._backlog += change
+                self.used += change
+                self._schedule_wake()
+            await asyncio.sleep(_TICK_S)
+
     def has_room(self, client: str, part: float = 1, *, besides: int = 0) -> bool:
         """Whether this part of the budget, and of the client's share, is not used up, even with `besides` more."""
         if self.used + besides < self.share * part:
             return True
-        used = sum(min(size, self.share) for size in self.by_client.values())
+        used = self._backlog + sum(min(size, self.share) for size in self.by_client.values())
         return used + besides < self.limit * part and self.by_client[client] + besides < self.share * part
 
     def note_shortage(self, client: str) -> None:

@@ -1,13 +1,16 @@
 """`max_buffered_bytes` on every route, with small budgets. `tests/bench/memory.py` has the loads at full size."""
 
 import asyncio
+import gc
 import json
 
 import pytest
 
 from callgate import memory
+from callgate.model import Outcome
 from tests.support.gateways import call
 from tests.support.loads import PYTHON_TOOLS, LargeAnswers, RawCaller, as_mcp, as_turn, large_calls, read_all
+from tests.support.redis_server import RedisServer
 from tests.support.system import eventually
 
 MB = 1_000_000
@@ -240,3 +243,30 @@ async def test_the_calls_of_a_streamed_turn_that_are_too_many_are_not_run(start,
         if "error" in it
     }
     assert (errors, backend.tags) == ({"2": ("rate_limited", False), "3": ("rate_limited", False)}, [0, 1])
+
+
+async def test_outcomes_that_wait_for_redis_count_until_it_is_back(start, backend, stack, tmp_path):
+    redis = stack.enter_context(RedisServer(tmp_path))
+    gateway = await start(backends=backend.config(), redis_url=redis.url)
+    stream = await gateway.stream(call("a", "write", {"hold": True, "body": json.dumps("x" * 100_000)}, key="k"))
+    await backend.reached()
+    redis.kill()
+    backend.release()
+    await stream.rest()
+    await eventually(lambda: 100_000 < gateway.parts.memory.used < 101_000)
+    redis.start()
+    assert await is_emptied(gateway)
+
+
+@pytest.mark.parametrize("tool", ["write", "read"])
+async def test_results_are_freed_without_the_cycle_collector(start, large, on_redis, tool):
+    """A worker collects rarely, so a cycle would keep memory that the budget takes for free."""
+    gateway = await start(backends=large.config(), **on_redis)
+    gc.collect()
+    gc.disable()
+    try:
+        for _ in range(2):
+            await gateway.batch(*large_calls("a", 2, 77_777, tool, keyed=True))
+        assert not [it for it in gc.get_objects() if isinstance(it, Outcome) and it.size > 77_777]
+    finally:
+        gc.enable()

@@ -59,6 +59,8 @@ class Gateway:
             await self.registry.start()
             self.store.loops.start("metrics", self.metrics.update_forever)
             self.store.loops.start("orphans", self.orphans.sweep_forever)
+            outcomes = self.store.context.outcomes
+            self.store.loops.start("memory", lambda: self.memory.count_backlog_forever(lambda: outcomes.bytes))
             stack.push_async_callback(self.drain)
             yield
 

@@ -34,7 +34,12 @@ class Exchange(asyncio.Future[T]):
         # A done callback could do this too, but would cost every request a turn of the event loop.
         if not self.done():
             self.connection.abort()
+            self.forget()
         return super().cancel(msg)
+
+    def forget(self) -> None:
+        """The attempt refers back to this future, and the cycle would keep the answer in memory until a collection."""
+        del self.attempt, self.interpret, self.reader
 
 
 class Connection(asyncio.Protocol):
@@ -136,6 +141,7 @@ class Connection(asyncio.Protocol):
             exchange.set_result(exchange.interpret(result))
         except Exception as error:  # a bug: the caller must hear of it, or would wait until its timeout
             exchange.set_exception(error)
+        exchange.forget()
 
     def _end(self, error: Exception | None) -> None:
         if (exchange := self._exchange) is None:
