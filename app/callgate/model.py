@@ -82,6 +82,8 @@ class Outcome:
     """An MCP server's content blocks."""
     cause: str | None = None
     """A hint for the operator's log, such as an exception's type and line. It holds no argument or result."""
+    is_verified: bool = False
+    """Whether the result is that of the lookup which found the write, as its own answer was lost."""
 
     @property
     def size(self) -> int:
@@ -136,6 +138,8 @@ class Result:
         }
         if self.key_digest:
             fields["key_digest"] = self.key_digest
+        if outcome.is_verified:
+            fields["verified"] = True
         if self.waited_for is not None:
             fields["waited_for"] = self.waited_for
         if self.max_result_chars:

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from callgate.api.keys import KeyContents
+from callgate.api.key_shapes import KeyContents
 from tests.support.gateways import call
 from tests.support.system import eventually
 

@@ -32,10 +32,10 @@ class Model:
             return b"mine"
         if self.owner and self.is_live:
             return b"claimed"
-        return b"lapsed" if self.owner and not self.is_repeatable else b"free"
+        return (b"abandoned" if self.is_repeatable else b"lapsed") if self.owner else b"free"
 
     def claim(self, token, args):
-        if (found := self.read(token, args)) != b"free":
+        if (found := self.read(token, args)) not in (b"free", b"abandoned"):
             return found
         former, self.owner, self.args, self.is_live = self.owner, token, args, True
         self.barred.add(former)
@@ -58,9 +58,11 @@ class Model:
             self.args = self.owner = None
 
     def free(self):
-        if (state := self.state) != "running":
-            self.args = self.owner = self.outcome = None
-        return state
+        if self.state == "running":
+            return False
+        self.barred.add(self.owner)
+        self.args = self.owner = self.outcome = None
+        return True
 
     @property
     def state(self):
@@ -79,7 +81,7 @@ class Machine:
         self.model, self.found = Model(is_repeatable), Counter()
         self._store, self._raw, self._chance = store, raw, chance
         self._digest = f"{chance.getrandbits(256):064x}"
-        self._key, self._list = claim_keys(store.context, self._digest)
+        self._key, self._list = claim_keys(store.context, self._digest)[:2]
         self._flag = int(is_repeatable)
 
     async def step(self):
@@ -134,10 +136,13 @@ class Machine:
             self.model.is_live = False
 
     async def _free(self, *_):
-        assert await self._store.keys.free(self._digest) == self.model.free()
+        if record := await self._store.keys.inspect(self._digest):
+            assert await self._store.keys.free(record, {}) == self.model.free()
 
 
-@pytest.mark.parametrize(("is_repeatable", "after_a_lapse"), [(False, b"lapsed"), (True, b"taken_over")])
+@pytest.mark.parametrize(
+    ("is_repeatable", "after_a_lapse"), [(False, {b"lapsed"}), (True, {b"abandoned", b"taken_over"})]
+)
 async def test_the_scripts_agree_with_the_model(store, raw, is_repeatable, after_a_lapse):
     chance, found = random.Random(1), Counter()
     for _ in range(25):
@@ -145,4 +150,4 @@ async def test_the_scripts_agree_with_the_model(store, raw, is_repeatable, after
         for _ in range(20):
             await machine.step()
         found += machine.found
-    assert found.keys() == FOUND | {after_a_lapse}
+    assert found.keys() == FOUND | after_a_lapse

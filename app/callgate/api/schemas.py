@@ -57,6 +57,8 @@ class CallResult(Shape):
     attempts: int
     replayed: bool
     """Whether the outcome came from another call with the same key."""
+    verified: bool = False
+    """Present if the write's own answer was lost and its `verify` lookup found it. `result` is then the lookup's."""
     key_digest: str | None = None
     started_ms: float
     duration_ms: float
@@ -152,7 +154,8 @@ _REFUSALS = {
     403: "A foreign Origin, or an admin's route",
     404: "Not there, or another client's",
     408: "The upload fell silent",
-    409: "The key's call is still running",
+    409: "The key's call is still running or, for a resolution, has succeeded",
+    412: "It has changed since the `ETag` in `If-Match` was read",
     413: "Over a size limit",
     422: "The wrong shape, or an option over its cap",
     429: "The client has its `max_open_calls` open. See Retry-After",

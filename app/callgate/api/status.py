@@ -10,7 +10,7 @@ from callgate.api import schemas
 from callgate.api import status_shapes as shapes
 from callgate.api.auth import require_admin
 from callgate.api.gateway import Gateway, gateway_of
-from callgate.api.keys import KeySummary, moment
+from callgate.api.key_shapes import KeySummary, moment
 from callgate.api.stored import head_of
 from callgate.config.policy import LimitedPolicy
 from callgate.dispatch.limits import backend_limits, tool_limits
@@ -48,7 +48,8 @@ async def read_status(request: Request) -> shapes.Status:
         backends=backends,
         tools=tools,
         batches=None if batches is None else [_summary(page) for page in batches],
-        uncertain_writes=None if uncertain is None else [KeySummary.of(record) for record in uncertain],
+        uncertain_writes=None if uncertain is None else [KeySummary.of(record) for record in uncertain.records],
+        uncertain_total=None if uncertain is None else uncertain.total,
     )
 
 
@@ -69,6 +70,7 @@ async def _backend(gateway: Gateway, name: str) -> shapes.BackendStatus:
         up=not problem,
         problem=_scrubbed(gateway, problem),
         limits=await _usage(store, section, backend_limits(name, section, store.limiter)),
+        per=_limits_per_value(section),
         skipped={tool: registry.scrub(reason) for tool, reason in registry.skipped[name].items()},
     )
 
@@ -90,6 +92,7 @@ async def _tool(gateway: Gateway, tool: Tool) -> shapes.ToolStatus:
         ),
         paused_ms=breaker.paused_ms,
         limits=limits,
+        per=_limits_per_value(tool.settings),
     )
 
 
@@ -103,6 +106,13 @@ async def _usage(store: Store, section: LimitedPolicy, limits: Iterable[Limit]) 
         )
         for limit in limits
     ]
+
+
+def _limits_per_value(section: LimitedPolicy) -> dict[str, shapes.QuotaStatus]:
+    return {
+        field: shapes.QuotaStatus(max_concurrency=it.max_concurrency, rate_limit=str(it.rate_limit or "") or None)
+        for field, it in section.per.items()
+    }
 
 
 def _summary(page: Page) -> shapes.BatchSummary:

@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Literal
 
-from callgate.api.keys import KeySummary
+from callgate.api.key_shapes import KeySummary
 from callgate.api.schemas import Shape
 
 
@@ -29,6 +29,13 @@ class LimitStatus(Shape):
     """Over all workers."""
 
 
+class QuotaStatus(Shape):
+    """A `per` limit, as configured. Each value has a count of its own, so there is no usage to show."""
+
+    max_concurrency: int | None
+    rate_limit: str | None
+
+
 class BackendStatus(Shape):
     name: str
     type: str
@@ -37,6 +44,7 @@ class BackendStatus(Shape):
     problem: str | None
     limits: list[LimitStatus]
     """Shared by its tools."""
+    per: dict[str, QuotaStatus]
     skipped: dict[str, str]
     """What could not be made a tool, with the reason."""
 
@@ -57,6 +65,7 @@ class ToolStatus(Shape):
     """What is left of a pause that its backend asked for with Retry-After."""
     limits: list[LimitStatus]
     """Its own."""
+    per: dict[str, QuotaStatus]
 
 
 class BatchSummary(Shape):
@@ -90,4 +99,5 @@ class Status(Shape):
     batches: list[BatchSummary] | None
     """The newest 100 of all workers that can still be read, newest first."""
     uncertain_writes: list[KeySummary] | None
-    """The newest 100 keyed writes that may have run and did not end `ok`."""
+    """The newest 100 keyed writes that may have run and did not end `ok`. /v1/keys has all, with who and what."""
+    uncertain_total: int | None

@@ -2,14 +2,25 @@
 
 import re
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    PlainValidator,
+    model_validator,
+)
 
 from callgate.config.template import Template
 
 _YEAR_S = 366 * 86_400
 MAX_MILLIS = _YEAR_S * 1000
+NEED_A_LASTING_KEY = "once_per", "audit", "verify"
+"""With any of these, even a repeatable tool keeps its keys for a day, and its failures that may have run."""
 
 
 def _no_switch(value: Any) -> Any:
@@ -82,6 +93,35 @@ def _bound(text: str) -> str:
     return text
 
 
+class VerifyPolicy(Section):
+    """How to find out whether an uncertain write has happened."""
+
+    tool: str
+    arguments: dict[str, JsonValue] = {}
+    found: dict[str, Any]
+    absent: dict[str, Any] | None = None
+    absent_after_ms: Annotated[int, Field(ge=0, le=MAX_MILLIS), Number] | None = None
+
+    @model_validator(mode="after")
+    def _absent_has_a_time(self) -> Self:
+        if (self.absent is None) != (self.absent_after_ms is None):
+            raise ValueError("`absent` and `absent_after_ms` go together. Give both, or neither")
+        return self
+
+
+def _off_as_none(value: Any) -> Any:
+    return None if str(value).lower() == "false" else value
+
+
+def _redacted(value: Any) -> list[str] | bool:
+    """Text counts as a switch too, since a variable gives text."""
+    if (switch := str(value).lower()) in ("true", "false"):
+        return switch == "true"
+    if isinstance(names := _as_list(value), list) and all(isinstance(name, str) and name for name in names):
+        return names
+    raise ValueError("is neither a list of arguments nor true. Write [card.number], or true for all")
+
+
 class Policy(Section):
     timeout_ms: Millis = 30_000
     late_answer_ms: Annotated[int, Field(ge=0, le=MAX_MILLIS), Number] = 30_000
@@ -92,6 +132,10 @@ class Policy(Section):
     not_run_statuses: frozenset[Annotated[int, Field(ge=400, le=599)]] = frozenset({400, 401, 403, 404, 422, 429})
     idempotency_ttl_s: Seconds = 86_400
     key_from: Names = []
+    once_per: Names = []
+    verify: Annotated[VerifyPolicy | None, BeforeValidator(_off_as_none)] = None
+    audit: bool = False
+    redact: Annotated[list[str] | bool, PlainValidator(_redacted)] = False
     bind: dict[str, Annotated[Text, AfterValidator(_bound)]] = {}
     breaker: Annotated[BreakerPolicy | None, BeforeValidator(_breaker)] = BreakerPolicy()
     max_wait_ms: Annotated[int, Field(ge=0, le=MAX_MILLIS), Number] = 30_000
@@ -151,11 +195,14 @@ def resolve(*layers: dict[str, Any], origin: Literal["declared", "imported"]) ->
             stated["breaker"] = outer.model_copy(update=inner.model_dump(exclude_unset=True))
     read_only = stated.get("read_only", False)
     idempotent = read_only or stated.get("idempotent", False)
+    if read_only:  # it may inherit these from a backend that has writes too
+        stated |= {"once_per": [], "verify": None, "audit": False}
+    is_repeatable = idempotent or stated.get("backend_dedupes")
     implied = {
         "parallel_safe": read_only or origin == "declared",
         "start_early": read_only,
         "coerce_arguments": read_only,
         "late_answer_ms": stated.get("timeout_ms", Policy.model_fields["timeout_ms"].default),
-        "idempotency_ttl_s": 60 if idempotent or stated.get("backend_dedupes") else 86_400,
+        "idempotency_ttl_s": 60 if is_repeatable and not any(map(stated.get, NEED_A_LASTING_KEY)) else 86_400,
     }
     return Policy.model_construct(**implied | stated | {"idempotent": idempotent})

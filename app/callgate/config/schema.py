@@ -71,6 +71,7 @@ class Config(Section):
     key_prefix: KeyPart = "callgate"
     lease_ms: Annotated[Millis, Field(ge=100)] = 10_000
     batch_ttl_s: Seconds = 300
+    audit_keep_s: Seconds = 30 * 86_400
     drain_s: Annotated[float, Field(ge=0, le=86_400), Number] = 35
     log_level: Annotated[Literal["debug", "info", "warning", "error"], _lower] = "info"
     log_format: Annotated[Literal["json", "text"] | None, _lower] = None

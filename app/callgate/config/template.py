@@ -37,11 +37,16 @@ class Template:
             name = field[1]
             if not name.startswith(_CONTEXT):
                 return field[0] if arguments is None else write(name, lookup(arguments, name))
-            if (key := name.removeprefix(_CONTEXT)) not in context:
-                raise Refused(Kind.SCHEMA, f"This tool needs {key!r} in the request's Callgate-Context header.")
-            return write(name, context[key])
+            return write(name, context_value(context, name))
 
         return _FIELD.sub(replace, self.text)
+
+
+def context_value(context: Mapping[str, str], name: str) -> str:
+    """What `context.NAME` stands for. Raises `Refused` if the caller has not said."""
+    if (key := name.removeprefix(_CONTEXT)) not in context:
+        raise Refused(Kind.SCHEMA, f"This tool needs {key!r} in the request's Callgate-Context header.")
+    return context[key]
 
 
 def lookup(arguments: Mapping[str, Any], name: str) -> Any:

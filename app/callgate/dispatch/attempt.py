@@ -95,6 +95,11 @@ class RunningAttempt:
             self._permit.hold_until_sent()
         return self._outcome
 
+    @property
+    def unfinished_work(self) -> asyncio.Future[Outcome] | None:
+        """The backend's side of the attempt, unless that has ended."""
+        return None if self._work.done() else self._work
+
     def detach(self) -> None:
         """Its call has been answered, but still wants the outcome. It now counts as an open call by itself."""
         if not (self._is_in_background or self._work.done()):

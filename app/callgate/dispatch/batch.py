@@ -114,7 +114,9 @@ class Batch:
         observers.batch_opened(info := BatchInfo(self.id, self._client, caller.arrived, tuple(caller.trace.items())))
         semaphore = BatchSemaphore(options.max_concurrency, AttemptBudget(options.budget))
         info = observers.with_own_trace(info)
-        return BatchContext(worker, caller, info, self._planner, semaphore, observers, self._log, snapshot.scrub)
+        return BatchContext(
+            worker, caller, info, self._planner, semaphore, observers, self._log, snapshot.scrub, snapshot.tools
+        )
 
     def _start_deadline(self) -> Timer | None:
         if (deadline_ms := self._options.deadline_ms) is None:

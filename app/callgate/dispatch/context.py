@@ -1,6 +1,6 @@
 """What a call may use of its worker and of its batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from callgate.clock import Clock
@@ -10,6 +10,7 @@ from callgate.dispatch.plan import Planner
 from callgate.dispatch.queues import WaitQueues
 from callgate.dispatch.semaphore import BatchSemaphore
 from callgate.model import Caller
+from callgate.registry import Tool
 from callgate.store import BatchLog, Store
 
 
@@ -39,6 +40,8 @@ class BatchContext:
     """None if the batch is not stored."""
     scrub: Callable[[str], str]
     """Removes the configuration's secrets from a message."""
+    tools: Mapping[str, Tool]
+    """All of them. The planner has those that exist for the caller."""
 
     def elapsed_ms(self) -> float:
         """Since the batch arrived, to a tenth."""

@@ -3,10 +3,12 @@
 import asyncio
 from collections.abc import Callable
 
+from callgate.dispatch.description import describe
 from callgate.dispatch.plan import Plan, fingerprint
 from callgate.dispatch.states import CallStatus
 from callgate.memory import Reservation
-from callgate.model import Caller, Kind, Outcome, Refused
+from callgate.model import Caller, Error, Kind, Outcome, Refused
+from callgate.registry import Tool
 from callgate.store import (
     Acquired,
     ClaimTerms,
@@ -26,8 +28,8 @@ _FREE = Free()
 _LAPSED = "The worker that was running this write is gone, and nobody knows whether it ran. Check before repeating it."
 
 
-def open_key(plan: Plan, status: CallStatus, store: Store, caller: Caller) -> "CallKey":
-    return StoredKey(plan, status, store, caller) if plan.key_digest else CallKey()
+def open_key(plan: Plan, status: CallStatus, store: Store, caller: Caller, batch_id: str) -> "CallKey":
+    return StoredKey(plan, status, store, caller, batch_id) if plan.key_digest else CallKey()
 
 
 def store_is_down() -> Refused:
@@ -60,10 +62,10 @@ class CallKey:
     def on_claimed_elsewhere(self, listener: Callable[[], None]) -> None:
         """Call `listener` if another call takes the key before this one looks at it again or releases it."""
 
-    def release(self) -> asyncio.Future[None] | None:
+    def release(self, error: Error | None = None) -> asyncio.Future[None] | None:
         return None
 
-    def record(self, outcome: Outcome) -> asyncio.Future[None] | None:
+    def record(self, outcome: Outcome, attempt: asyncio.Future[Outcome] | None = None) -> asyncio.Future[None] | None:
         return None
 
     def record_late_answer(self, outcome: Outcome) -> None:
@@ -73,7 +75,7 @@ class CallKey:
 
 
 class StoredKey(CallKey):
-    def __init__(self, plan: Plan, status: CallStatus, store: Store, caller: Caller) -> None:
+    def __init__(self, plan: Plan, status: CallStatus, store: Store, caller: Caller, batch_id: str) -> None:
         tool = plan.tool
         assert tool is not None
         assert plan.key_digest is not None
@@ -82,25 +84,29 @@ class StoredKey(CallKey):
         self._status = status
         self._signals = store.signals
         self._account = caller.account
-        self._is_write = tool.is_write
+        self._keeps_doubt = tool.keeps_doubt
         self._state: KeyState = _FREE
         self._listener: Callable[[], None] | None = None
         self._claim = store.claim(
             ClaimTerms(
                 plan.key_digest,
-                fingerprint(plan.arguments) if plan.has_whole_arguments else "",
+                _fingerprint_of(plan, tool, caller),
                 tool.name,
                 caller.client.name,
                 not tool.is_write,
                 plan.timeout_ms,
-                max(1, round(tool.policy.idempotency_ttl_s * 1000)),
+                tool.keep_ms,
+                plan.is_outcome_optional,
+                tool.keeps_doubt,
+                tool.policy.audit,
+                () if tool.policy.read_only else describe(plan, caller, batch_id),
             )
         )
 
     @property
     def allows_sending(self) -> bool:
         """A write needs a claim that nobody can have seen lapse, or they may have acted on its being lost."""
-        return not self._is_write or self._claim.is_unbroken
+        return not self._keeps_doubt or self._claim.is_unbroken
 
     async def look(self, *, claim: bool, announce: bool = False) -> bool:
         self._stop_listening()
@@ -111,11 +117,12 @@ class StoredKey(CallKey):
             self._state, self.is_claimed = _FREE, claim
             return True
         self.is_claimed = isinstance(state, Acquired)
-        if isinstance(state, Free) or (isinstance(state, Acquired) and not state.is_takeover):
-            self._status.met_another_run &= not self._is_write  # a write frees its key only if it has not run
-            return True
-        self._status.met_another_run = True
-        return self.is_claimed
+        may_run = isinstance(state, (Free, Acquired))
+        if isinstance(state, (Free, Acquired)) and not state.is_takeover:
+            self._status.met_another_run &= not self._keeps_doubt  # a write frees its key only if it has not run
+        else:
+            self._status.met_another_run = True
+        return may_run
 
     async def wait_for_outcome(self) -> Outcome | None:
         """There is no timeout here: the other call has its own, and its claim lapses if its worker dies."""
@@ -140,7 +147,7 @@ class StoredKey(CallKey):
         return None
 
     async def peek(self) -> Outcome | None:
-        if not self._is_write:
+        if not self._keeps_doubt:
             return None
         self._status.met_another_run = True  # unless Redis says otherwise
         try:
@@ -149,26 +156,24 @@ class StoredKey(CallKey):
                 state = await self._read_large(state)
         except StoreError:
             return None
-        self._status.met_another_run = not isinstance(state, Free)
+        self._status.met_another_run = state != _FREE
         return state.outcome if isinstance(state, Finished) else None
 
     def on_claimed_elsewhere(self, listener: Callable[[], None]) -> None:
         self._listener = listener
         self._signals.listen(self._claim.topic, listener)
 
-    def release(self) -> asyncio.Future[None] | None:
+    def release(self, error: Error | None = None) -> asyncio.Future[None] | None:
         self._stop_listening()
         self.is_claimed = False
-        return self._claim.release()
+        return self._claim.release(error)
 
-    def record(self, outcome: Outcome) -> asyncio.Future[None] | None:
-        return self._claim.record(outcome)
+    def record(self, outcome: Outcome, attempt: asyncio.Future[Outcome] | None = None) -> asyncio.Future[None] | None:
+        return self._claim.record(outcome, attempt)
 
     def record_late_answer(self, outcome: Outcome) -> None:
-        if not outcome.error:
-            self._claim.record_late_success(outcome)
-        elif not outcome.error.may_have_run:
-            self._claim.record_late_refusal()
+        if not (outcome.error and outcome.error.may_have_run):
+            self._claim.record_late_answer(outcome)
 
     def keep_outcome(self, keep_ms: int) -> None:
         self._claim.keep_outcome(keep_ms)
@@ -189,15 +194,30 @@ class StoredKey(CallKey):
 
     def _require_store(self) -> None:
         """A repeatable call may run without Redis. A write may not, as nothing else would stop a second run."""
-        if self._is_write and self._status.met_another_run:
+        if self._keeps_doubt and self._status.met_another_run:
             message = "Another call with the same key is running, and the gateway's store cannot be reached."
             raise Refused(Kind.TRANSIENT, f"{message} Send this one again to get its outcome.")
-        if self._is_write:
+        if self._keeps_doubt:
             raise store_is_down()
 
     def _conflict_message(self) -> str:
         """A model cannot choose another key when the key is made of the arguments."""
-        if names := self._plan.key_arguments:
-            earlier = f"This was already done or tried for the same {' and '.join(names)}, with other arguments."
+        assert self._plan.tool is not None
+        if names := self._plan.tool.policy.once_per:  # the first call may be another user's, so nothing is said of it
+            earlier = f"This was already done or tried for the same {' and '.join(names)}."
+            return f"{earlier} Nothing was run now. Do not repeat it."
+        if key_arguments := self._plan.key_arguments:
+            earlier = (
+                f"This was already done or tried for the same {' and '.join(key_arguments)}, with other arguments."
+            )
             return f"{earlier} Nothing was run now. Find out what became of that call, and do not repeat it."
         return "This idempotency key was already used with other arguments. Nothing was run now; use a new key."
+
+
+def _fingerprint_of(plan: Plan, tool: Tool, caller: Caller) -> str:
+    """What must be the same for a call to share the key's outcome. Arguments that are not known match any.
+
+    A `once_per` key is shared by all callers, so its fingerprint begins with who is calling.
+    """
+    what = fingerprint(plan.arguments) if plan.has_whole_arguments else ""
+    return fingerprint([caller.client.name, dict(caller.context)])[:32] + what[:32] if tool.policy.once_per else what

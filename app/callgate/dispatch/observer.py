@@ -4,7 +4,7 @@ An observer is given immutable records, so it cannot change a call. What it rais
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
 from callgate.model import Call, Error, Result
 from callgate.registry import Tool
@@ -62,6 +62,9 @@ class LostWrite(NamedTuple):
     batch_id: str | None = None
 
 
+LookupVerdict = Literal["found", "absent", "inconclusive", "failed"]
+
+
 class Observer:
     """Each method is called on the event loop, on the way of a call, so it must be quick.
 
@@ -83,6 +86,9 @@ class Observer:
 
     def late_answer(self, call: CallInfo, error: Error | None) -> None:
         """A write that had timed out was answered after all."""
+
+    def write_looked_up(self, call: CallInfo, verdict: LookupVerdict, error: Error | None) -> None:
+        """An uncertain write's `verify` lookup has ended. `error` is the lookup's, if it failed."""
 
     def batch_ended(self, batch: BatchInfo, calls: int, failed: int, duration_ms: float) -> None: ...
 
@@ -139,6 +145,9 @@ class Observers(Observer):
 
     def late_answer(self, call: CallInfo, error: Error | None) -> None:
         self._tell("late_answer", call, error)
+
+    def write_looked_up(self, call: CallInfo, verdict: LookupVerdict, error: Error | None) -> None:
+        self._tell("write_looked_up", call, verdict, error)
 
     def batch_ended(self, batch: BatchInfo, calls: int, failed: int, duration_ms: float) -> None:
         self._tell("batch_ended", batch, calls, failed, duration_ms)

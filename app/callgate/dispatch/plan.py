@@ -1,17 +1,19 @@
 """All that can be known of a call before it runs: its tool, its arguments, its key and its place in the order."""
 
 import hashlib
+import secrets
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from callgate import jsonio
 from callgate.backends.base import Send
-from callgate.config.template import lookup
+from callgate.config.template import context_value, lookup
 from callgate.dispatch.order import Step, locks_of
 from callgate.dispatch.references import ReferredResults, fills_any, referred_to
 from callgate.model import Call, Caller, Error, Kind, Refused
 from callgate.registry import Tool
+from callgate.registry.redaction import Redaction
 from callgate.registry.suggestions import suggest
 
 _SUGGESTIONS_A_BATCH = 10  # each one reads every tool's name
@@ -43,6 +45,11 @@ class Plan:
         assert self.tool is not None
         return self.call.timeout_ms or self.tool.policy.timeout_ms
 
+    def redaction(self) -> Redaction | None:
+        """None if there is nothing to keep out of the records."""
+        names = self.tool and self.tool.policy.redact
+        return Redaction(names, self.arguments) if names and self.arguments else None
+
     def step(self) -> Step:
         """The call's node in its batch's order."""
         call, will_not_run = self.call, bool(self.refusal or self.call.skip)
@@ -51,7 +58,7 @@ class Plan:
             step.after = tool.policy.after
             step.locks = () if will_not_run else locks_of(tool, self.resource)
             # Even a write that is refused looks at its key, and so must wait for the results that make up that key.
-            step.waits_if_doomed = self.key_needs_results and tool.is_write and not self.refusal
+            step.waits_if_doomed = self.key_needs_results and tool.keeps_doubt and not self.refusal
         return step
 
 
@@ -80,6 +87,10 @@ class Planner:
         if plan.refers_to:
             self._note_references(plan)
         return plan
+
+    def offers(self, tool: str) -> bool:
+        """Whether the caller may call that tool."""
+        return tool in self._tools
 
     def complete(self, plan: Plan, failed_need: str | None) -> Error | None:
         """Fill in the references of a call whose turn has come.
@@ -114,9 +125,9 @@ class Planner:
             plan.arguments, plan.refers_to = given, list(refers_to)
             if tool.resource and fills_any(given, tool.resource.arguments, refers_to):
                 raise Refused(Kind.SCHEMA, "A reference cannot fill an argument that names the tool's resource.")
-            plan.key_needs_results = plan.call.idempotency_key is None and fills_any(
-                given, tool.policy.key_from, refers_to
-            )
+            key_from = tool.policy.key_from if plan.call.idempotency_key is None else ()
+            names = tool.once_per_arguments if tool.policy.once_per else key_from
+            plan.key_needs_results = fills_any(given, names, refers_to)
         plan.has_whole_arguments = not plan.refers_to
         if not plan.key_needs_results:
             self._set_key(plan, tool, bound)
@@ -147,6 +158,10 @@ class Planner:
     def _set_key(self, plan: Plan, tool: Tool, arguments: Mapping[str, Any]) -> None:
         """Backends and Redis hold these digests, so what goes into them must never change."""
         call, caller, names = plan.call, self._caller, tool.policy.key_from
+        if tool.policy.once_per:
+            facts = {name: self._fact(name, arguments) for name in tool.policy.once_per}
+            plan.key_digest = fingerprint(["once_per", tool.name, facts])
+            return
         source: list[Any]
         if call.idempotency_key is not None:
             source = ["call", call.idempotency_key]
@@ -155,8 +170,20 @@ class Planner:
         elif caller.request_key is not None:
             source = ["request", caller.request_key, call.index if self._key_by_index else call.id]
         else:
+            if tool.policy.audit:  # only a key's changes enter the trail
+                plan.key_digest = plan.key_digest or secrets.token_hex(32)
             return
         plan.key_digest = fingerprint([caller.client.name, dict(caller.context), tool.name, *source])
+
+    def _fact(self, name: str, arguments: Mapping[str, Any]) -> str:
+        """One value of `once_per`, as text: order 7 is the same order when a model writes it as "7"."""
+        if name == "client":
+            return self._caller.client.name
+        if name.startswith("context."):
+            return context_value(self._caller.context, name)
+        if (value := lookup(arguments, name)) is None:
+            raise Refused(Kind.SCHEMA, f"This tool needs the argument {name!r}, as it runs once for each value of it.")
+        return value if isinstance(value, str) else jsonio.canonical(value).decode()
 
     def _not_found(self, name: str) -> Refused:
         self._suggestions_left -= 1

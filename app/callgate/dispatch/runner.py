@@ -4,6 +4,7 @@ import asyncio
 import secrets
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from callgate.backends.base import Attempt
 from callgate.dispatch import retry
@@ -16,8 +17,10 @@ from callgate.dispatch.observer import CallInfo
 from callgate.dispatch.order import Step
 from callgate.dispatch.plan import Plan
 from callgate.dispatch.states import AbortAction, CallState, CallStatus, KeyAction
+from callgate.dispatch.verify import NextStep, Verifier
 from callgate.model import Error, Kind, Outcome, Refused, Result
 from callgate.registry import Tool
+from callgate.store import StoreError
 from callgate.tasks import report_crash, spawn
 
 _MAX_MESSAGE_CHARS = 4000
@@ -41,7 +44,7 @@ class CallRunner:
         self.key = CallKey()
         self._context = context
         self._on_answer = on_answer
-        self._status = CallStatus(is_write=self.info.is_write)
+        self._status = CallStatus(is_write=bool(plan.tool and plan.tool.keeps_doubt))
         self._task: asyncio.Task[None] | None = None
         self._is_prepared = self._is_replay = self._batch_lease_was_live = False
         self._attempt: RunningAttempt | None = None
@@ -75,7 +78,9 @@ class CallRunner:
     async def _run(self) -> None:
         self._ready_ms = self._context.elapsed_ms()
         try:
-            outcome = await self._steps()
+            outcome = await (
+                self._verified_steps() if self.plan.tool and self.plan.tool.verification else self._steps()
+            )
         except Refused as refused:
             outcome = Outcome(error=refused.error)
         except Exception:
@@ -105,24 +110,90 @@ class CallRunner:
         """Give back what the call holds, record its outcome or release its key, and answer it."""
         if self._is_prepared:
             self._admission.release()
-        result, self._attempt = self._result(outcome), None  # the attempt would keep the outcome in memory
-        stored = self.key.record(result.outcome) if self._status.key_action is KeyAction.RECORD else self.key.release()
+        result = self._result(outcome)
+        stored = self._leave_key(result.outcome)
         if self._status.state is not CallState.ANSWERED:
             self._status.move_to(CallState.ANSWERED)
             self._on_answer(self, result, stored)
+
+    def _leave_key(self, outcome: Outcome) -> asyncio.Future[None] | None:
+        attempt, self._attempt = self._attempt, None  # it would keep the outcome in memory
+        if self._status.key_action is KeyAction.RELEASE:
+            return self.key.release(outcome.error)
+        return self.key.record(outcome, attempt.unfinished_work if attempt and outcome.error else None)
+
+    # The way of a call whose tool has `verify`
+
+    async def _verified_steps(self) -> Outcome:
+        """The steps, and a lookup if they end in doubt. If that frees the key, both are taken a second time."""
+        for may_start_over in True, False:
+            try:
+                outcome = await self._steps()
+            except Refused as refused:
+                outcome = Outcome(error=refused.error)
+            if not self._is_in_doubt(outcome):
+                break
+            if isinstance(verified := await self._verify(outcome, may_start_over), Outcome):
+                return verified
+            self._become_a_resend()
+        return outcome
+
+    def _is_in_doubt(self, outcome: Outcome) -> bool:
+        """Whether the key is uncertain, by this call's attempt or as it was found, and a caller still waits."""
+        if not (outcome.error and self._is_prepared and self.plan.key_digest) or self._status.is_answered:
+            return False
+        was_found_so = self._is_replay or outcome.error.kind is Kind.OUTCOME_UNKNOWN
+        return was_found_so or self._status.key_action is KeyAction.RECORD
+
+    async def _verify(self, doubt: Outcome, may_start_over: bool) -> Outcome | NextStep:
+        is_own_doubt = self._status.key_action is KeyAction.RECORD
+        if is_own_doubt and not await self._record_doubt(doubt):
+            return doubt
+        was_replay, self._is_replay = self._is_replay, False  # an abort during the lookup is no replay
+        verifier = Verifier(self.plan, self.step, self.info, self._context, CallRunner)
+        found = await verifier.verify(self.key, is_own_doubt=is_own_doubt, may_start_over=may_start_over)
+        if found is not NextStep.START_OVER:
+            self._is_replay = not is_own_doubt if found else was_replay
+        return found or doubt
+
+    async def _record_doubt(self, outcome: Outcome) -> bool:
+        """Before the lookup, so that the doubt survives this worker. Returns whether the store has it."""
+        stored = self._leave_key(self._result(outcome).outcome)
+        self._become_a_resend()
+        assert stored is not None
+        try:
+            await asyncio.shield(stored)
+        except StoreError:
+            return False
+        return True
+
+    def _become_a_resend(self) -> None:
+        """From here on, the call stands to its key as a later one would: it holds nothing, and has met another run."""
+        self._admission.release()
+        self._admission.start_over()
+        self._status = CallStatus(is_write=True)
+        self._status.move_to(CallState.READY)
+        self._status.met_another_run = True
+        self._open_key()
 
     # The steps
 
     def _prepare(self) -> Error | None:
         """Fill in references, and open the key. Returns why the call is not to run, if another call is the reason."""
+        if self._is_prepared:
+            return None
         plan, context = self.plan, self._context
         refusal = context.planner.complete(plan, self.step.failed_need)
         if plan.key_digest != self.info.key_digest:
             self.info = self.info._replace(key_digest=plan.key_digest)
-        self.key = open_key(plan, self._status, context.worker.store, context.caller)
+        self._open_key()
         if not refusal:
             self._admission, self._is_prepared = Admission(plan, self.step.rank, context), True
         return refusal
+
+    def _open_key(self) -> None:
+        context = self._context
+        self.key = open_key(self.plan, self._status, context.worker.store, context.caller, context.info.id)
 
     async def _refuse(self, refusal: Error) -> Outcome:
         """A write may have run in an earlier request, so it is never answered "not run" without a look at its key."""
@@ -134,11 +205,12 @@ class CallRunner:
         """The outcome of another call under the same key, waited for if need be. None if this call is to run.
 
         A replay needs no budget, no slot and no healthy backend, so the key is looked at first. If nothing is in the
-        call's way, the same round trip claims the key.
+        call's way, the same round trip claims the key. Not so for an audited call: it may yet have to give the key
+        back and queue, and the trail would then show a start that was none.
         """
         while True:
             self._admission.enqueue()
-            if await self.key.look(claim=self._admission.is_clear):
+            if await self.key.look(claim=self._admission.is_clear and not self._tool.policy.audit):
                 return None
             self._admission.release()
             self._status.move_to(CallState.WAITING_FOR_DUPLICATE)
@@ -215,7 +287,7 @@ class CallRunner:
             self._admission.hand_over_memory(),
             context.worker,
             self._mark_sent,
-            self._record_late_answer,
+            partial(self._record_late_answer, self.key),
         )
         self._batch_lease_was_live = not (context.log and context.log.has_lapsed)
         outcome = await attempt.start(self.plan.send)
@@ -223,7 +295,7 @@ class CallRunner:
         span.append(context.elapsed_ms())
         context.caller.account.budget.note_result(tool.name, outcome.size)
         if error := outcome.error:
-            outcome.error = replace(error, message=context.scrub(error.message)[:_MAX_MESSAGE_CHARS])
+            outcome = self._scrubbed(outcome)
         self._status.end_attempt(succeeded=not error, may_have_run=not error or error.may_have_run)
         self._admission.end_attempt(attempt.verdict, retry.tool_pause_ms(error, tool.policy), self._note_breaker)
         return outcome
@@ -236,8 +308,8 @@ class CallRunner:
         self._status.move_to(CallState.SENT)
         return True
 
-    def _record_late_answer(self, outcome: Outcome) -> None:
-        self.key.record_late_answer(outcome)
+    def _record_late_answer(self, key: CallKey, outcome: Outcome) -> None:
+        key.record_late_answer(self._scrubbed(outcome))
         self._context.observers.late_answer(self.info, outcome.error)
 
     # What the steps need
@@ -246,6 +318,14 @@ class CallRunner:
     def _tool(self) -> Tool:
         assert self.plan.tool is not None
         return self.plan.tool
+
+    def _scrubbed(self, outcome: Outcome) -> Outcome:
+        """A backend's error without the configuration's secrets and the call's redacted values."""
+        if outcome.error and (redaction := self.plan.redaction()):
+            outcome = redaction.scrub_failure(outcome)
+        if not (error := outcome.error):
+            return outcome
+        return replace(outcome, error=replace(error, message=self._context.scrub(error.message)[:_MAX_MESSAGE_CHARS]))
 
     def _pause_before_retry(self, error: Error) -> int | None:
         if self._status.is_answered or self._context.semaphore.budget.left == 0:
@@ -263,6 +343,8 @@ class CallRunner:
         self._context.observers.breaker_changed(self.info, is_open)
 
     def _result(self, outcome: Outcome) -> Result:
+        if outcome.error and outcome.error.kind is Kind.SCHEMA and (redaction := self.plan.redaction()):
+            outcome = redaction.scrub_failure(outcome)
         if outcome.error and not self._is_replay and self._status.may_have_run:
             outcome = replace(outcome, error=replace(outcome.error, may_have_run=True))
         plan, now = self.plan, self._context.elapsed_ms()

@@ -89,15 +89,28 @@ class Registry:
 
     def _verify(self, *, reached: bool) -> None:
         faults = [fault for found in self._faults.values() for fault in found]
-        if faults := faults or list(self._order_faults(reached)):
+        if faults := faults or [*self._order_faults(reached), *self._lookup_faults(reached)]:
             raise ConfigError(faults)
+
+    def _knows_all_tools(self, reached: bool) -> bool:
+        imported = (self.backends[name] for name, it in self.config.backends.items() if isinstance(it, ImportedConfig))
+        return all(not backend.problem and (reached or backend.catalog().operations) for backend in imported)
+
+    def _lookup_faults(self, reached: bool) -> Iterator[str]:
+        for tool in self.tools.values():
+            if verify := tool.policy.verify:
+                place, lookup = ("backends", tool.backend, "tools", tool.name, "verify"), self.tools.get(verify.tool)
+                if lookup and not lookup.policy.read_only:
+                    cause = "is not `read_only`. A lookup is repeated freely, so it must change nothing"
+                    yield self.config.source.fault(place, f"names `{verify.tool}`, which {cause}")
+                elif not lookup and self._knows_all_tools(reached):
+                    yield self.config.source.fault(place, f"names `{verify.tool}`, which is no tool. Correct it")
 
     def _order_faults(self, reached: bool) -> Iterator[str]:
         def fault(tool: Tool, cause: str) -> str:
             return self.config.source.fault(("backends", tool.backend, "tools", tool.name, "after"), cause)
 
-        imported = (self.backends[name] for name, it in self.config.backends.items() if isinstance(it, ImportedConfig))
-        if all(not backend.problem and (reached or backend.catalog().operations) for backend in imported):
+        if self._knows_all_tools(reached):
             for tool in self.tools.values():
                 for name in tool.policy.after:
                     if name not in self.tools:

@@ -7,11 +7,12 @@ from typing import Any
 from callgate.backends.base import Operation, Send
 from callgate.config import Config
 from callgate.config.backends import HttpConfig, ImportedConfig, OpenApiConfig
-from callgate.config.policy import resolve
+from callgate.config.policy import NEED_A_LASTING_KEY, resolve
 from callgate.config.template import Template
 from callgate.registry.binding import Binding
 from callgate.registry.schemas.publishing import Published
 from callgate.registry.validation import ArgumentSchema
+from callgate.registry.verification import Verification
 
 
 class UnfitTool(ValueError):
@@ -43,6 +44,10 @@ class Tool:
         )
         self.is_write = not (policy.idempotent or policy.backend_dedupes)
         """Whether a second run could do harm. Any other tool is repeatable."""
+        self.keeps_doubt = self.is_write or any(getattr(policy, name) for name in NEED_A_LASTING_KEY)
+        """Whether its key records a failure that may have run. Such a call does not run without the store."""
+        self.keep_ms = max(1, round(policy.idempotency_ttl_s * 1000))
+        self.once_per_arguments = [it for it in policy.once_per if it != "client" and not it.startswith("context.")]
         self.resource = Template(policy.resource) if policy.resource else None
 
         if policy.backend_dedupes and not isinstance(section, HttpConfig | OpenApiConfig):
@@ -58,6 +63,12 @@ class Tool:
         self._prepare = operation.prepare
         self.input_schema = self._binding.schema
         """The schema as it was written, without the arguments that `bind` fills."""
+        try:
+            self.verification = Verification(policy.verify) if policy.verify else None
+        except ValueError as error:
+            raise UnfitTool(
+                "verify", f"`found` or `absent` is not a usable JSON Schema: {error}. Correct it"
+            ) from error
         self._check_names(schema)
 
     def read_arguments(self, arguments: Any) -> dict[str, Any]:
@@ -91,12 +102,19 @@ class Tool:
         }
 
     def _check_names(self, schema: dict[str, Any]) -> None:
-        """A misspelt name would silently leave a call without its key or its resource."""
+        """A misspelt name would silently leave a call without its key or its resource, or a secret in the records."""
         if schema.get("additionalProperties") is not False or "patternProperties" in schema:
             return
         known = schema.get("properties", {})
-        used = {"key_from": self.policy.key_from, "resource": self.resource.arguments if self.resource else ()}
-        for key, names in (used | {"bind": list(self.policy.bind)}).items():
+        used = {
+            "key_from": self.policy.key_from,
+            "once_per": self.once_per_arguments,
+            "redact": [] if isinstance(self.policy.redact, bool) else self.policy.redact,
+            "verify": self.verification.arguments_used if self.verification else [],
+            "resource": self.resource.arguments if self.resource else [],
+            "bind": list(self.policy.bind),
+        }
+        for key, names in used.items():
             for name in names:
                 if name in known or name.split(".")[0] in known:
                     continue

@@ -34,7 +34,7 @@ class ArgumentSchema:
         self._schema = schema
         self._bind = bind
         self._coerces = coerces
-        self._is_valid = _compile(schema)
+        self._is_valid = compile_schema(schema)
 
     def read(self, sent: Any) -> dict[str, Any]:
         """The arguments as an object, with their own names and types. Reading them again changes nothing."""
@@ -98,11 +98,11 @@ def _as_object(arguments: Any) -> dict[str, Any]:
     return arguments
 
 
-def _compile(schema: Schema) -> Check:
+def compile_schema(schema: Schema) -> Check:
     """As it is written if that works. Otherwise it may mix drafts, or have a pattern that is too large."""
-    for compile_schema in (compile_linear, compile_backtracking):
+    for compile_as_written in (compile_linear, compile_backtracking):
         with suppress(ValueError, jsonschema_rs.ReferencingError):
-            return compile_schema(schema).is_valid
+            return compile_as_written(schema).is_valid
     try:
         return compile_backtracking(with_compilable_patterns(upgrade(schema))).is_valid
     except jsonschema_rs.ValidationError as error:

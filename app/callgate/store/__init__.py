@@ -3,12 +3,13 @@
 from callgate.store.batch_log import BatchLog, LogState
 from callgate.store.batch_reader import Batches, Page
 from callgate.store.breaker import Breaker, BreakerPermit, Verdict
-from callgate.store.key_admin import KeyRecord, LapsedClaim
+from callgate.store.key_admin import KeyRecord, LapsedClaim, Listed, Resolution
 from callgate.store.keys import Acquired, Claim, ClaimTerms, Conflict, Finished, Free, Held, KeyState, Lapsed, Large
 from callgate.store.limits import Limit, Limiter, LimitExceeded, LimitPermit
 from callgate.store.pipeline import StoreError
 from callgate.store.signals import Signals
 from callgate.store.store import Store
+from callgate.store.trail import Position, TrailEntry, TrailQuery
 
 __all__ = [
     "Acquired",
@@ -31,10 +32,15 @@ __all__ = [
     "LimitExceeded",
     "LimitPermit",
     "Limiter",
+    "Listed",
     "LogState",
     "Page",
+    "Position",
+    "Resolution",
     "Signals",
     "Store",
     "StoreError",
+    "TrailEntry",
+    "TrailQuery",
     "Verdict",
 ]

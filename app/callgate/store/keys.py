@@ -2,12 +2,14 @@
 
 import asyncio
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from callgate.model import Outcome
+from callgate import jsonio
+from callgate.model import Error, Outcome
 from callgate.store.context import StoreContext
 from callgate.store.leases import Lease
-from callgate.store.operation import NoRoom, StoreError
+from callgate.store.operation import NoRoom, StoreError, ignore
 from callgate.store.records import claim_keys, pack_outcome, unpack_outcome
 
 
@@ -15,13 +17,16 @@ from callgate.store.records import claim_keys, pack_outcome, unpack_outcome
 class Free:
     """Nobody has the key."""
 
+    is_takeover: bool = False
+    """Whether an earlier call under it may have run, which only a repeatable tool's call finds free."""
+
 
 @dataclass(frozen=True, slots=True)
 class Acquired:
     """This call has the key now."""
 
     is_takeover: bool = False
-    """Whether it took over the lapsed claim of another call, which only a repeatable tool's call does."""
+    """Whether it took over from another call that may have run, which only a repeatable tool's call does."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +64,7 @@ KeyState = Free | Acquired | Held | Finished | Large | Conflict | Lapsed
 
 _PLAIN_STATES: dict[bytes, KeyState] = {
     b"free": Free(),
+    b"abandoned": Free(is_takeover=True),
     b"mine": Acquired(),
     b"taken_over": Acquired(is_takeover=True),
     b"conflict": Conflict(),
@@ -72,7 +78,7 @@ class ClaimTerms:
 
     digest: str
     fingerprint: str
-    """A digest of the arguments. Empty if they are not known, which allows only `read`."""
+    """A digest of the arguments. If they are not known it is cut short or empty, which allows only `read`."""
     tool: str
     client: str
     is_repeatable: bool
@@ -80,6 +86,11 @@ class ClaimTerms:
     keep_ms: int
     is_outcome_optional: bool = False
     """For a read that no write refers to. A nearly full Redis does not store its result."""
+    keeps_doubt: bool = False
+    """Whether a failure that may have run is recorded and listed."""
+    is_audited: bool = False
+    description: tuple[bytes, ...] = ()
+    """Who and what: the call and its arguments, as JSON. A read has none."""
 
 
 class Claim:
@@ -87,6 +98,7 @@ class Claim:
 
     __slots__ = (
         "_context",
+        "_description",
         "_is_confirmed",
         "_is_recording",
         "_keep_ms",
@@ -97,10 +109,11 @@ class Claim:
         "topic",
     )
 
-    def __init__(self, context: StoreContext, terms: ClaimTerms) -> None:
+    def __init__(self, context: StoreContext, terms: ClaimTerms, audit_keep_ms: int) -> None:
         self._context = context
         self._terms = terms
-        self._keys = claim_keys(context, terms.digest)[: 1 if terms.is_repeatable else 2]
+        self._keys = claim_keys(context, terms.digest)[: 3 if terms.is_audited else 2 if terms.keeps_doubt else 1]
+        self._description = (*terms.description, audit_keep_ms) if terms.is_audited else terms.description
         self._token = ""
         self._lease: Lease | None = None  # set from the moment that the key may be ours
         self._is_confirmed = False  # whether Redis has said that it is
@@ -127,7 +140,7 @@ class Claim:
                 "key_claim",
                 self._keys,
                 *(terms.fingerprint, int(terms.is_repeatable), self._token, leases.length_ms, self._claim_keep_ms),
-                *(terms.tool, terms.client, int(announce)),
+                *(terms.tool, terms.client, int(announce), *self._description),
                 parse=_parse_state,
             )
         except StoreError as error:
@@ -139,10 +152,18 @@ class Claim:
             self._drop_lease()
         return state
 
-    def record(self, outcome: Outcome) -> asyncio.Future[None]:
-        """The claim is renewed until the outcome is stored, which a slow or full Redis may delay beyond a lease."""
+    def record(self, outcome: Outcome, attempt: asyncio.Future[Any] | None = None) -> asyncio.Future[None]:
+        """The claim is renewed until the outcome is stored, which a slow or full Redis may delay beyond a lease.
+
+        `attempt` is the backend's work, if that goes on although the call has stopped waiting for it.
+        """
         terms, self._is_recording = self._terms, True
-        arguments = self._token, terms.keep_ms, terms.fingerprint, terms.tool, terms.client, *pack_outcome(outcome)
+        arguments = [self._token, terms.keep_ms, terms.fingerprint, terms.tool, terms.client, *pack_outcome(outcome)]
+        if outcome.error or terms.is_audited:
+            arguments += self._context.leases.length_ms if attempt else 0, *self._description
+        if attempt:
+            self._report_end_of(attempt)
+        self._description = terms.description = ()  # a batch keeps its calls until it ends
         return self._context.outcomes.run(
             "key_record",
             self._keys,
@@ -153,24 +174,26 @@ class Claim:
             on_end=self._end_recording,
         )
 
-    def release(self) -> asyncio.Future[None] | None:
-        """Free the key, if it may be ours."""
+    def release(self, error: Error | None = None) -> asyncio.Future[None] | None:
+        """Free the key, if it may be ours. `error` is why the call has not run, unless it is going to try again."""
         if self._lease is None or self._is_recording:
             return None
-        # An unconfirmed claim may still be on its way to Redis, so its token is revoked as well.
-        arguments = self._token, int(not self._is_confirmed)
+        # An unconfirmed claim may still be on its way to Redis, so its token is revoked as well. So is an audited
+        # one's, or a second copy of its claim would enter the trail.
+        is_audited = self._terms.is_audited
+        failure = [jsonio.dumps(error.fields())] if error and is_audited else []
+        arguments = self._token, int(is_audited or not self._is_confirmed), *failure
         self._drop_lease()
         return self._write("key_release", arguments, is_vital=True)
 
-    def record_late_success(self, outcome: Outcome) -> None:
-        """Replace the uncertain outcome that this call recorded, if the key still holds that."""
-        result, _, content = pack_outcome(outcome)
-        arguments = self._token, self._terms.keep_ms, result, content
-        self._write("key_late_success", arguments, size=outcome.size, is_vital=True)
-
-    def record_late_refusal(self) -> None:
-        """Free the key, if it still holds the uncertain outcome that this call recorded."""
-        self._write("key_late_refusal", (self._token,), is_vital=True)
+    def record_late_answer(self, outcome: Outcome) -> None:
+        """End the doubt that this call recorded, if the key still holds it, with a success or a certain refusal."""
+        if outcome.error:
+            entry, stored = ("failed", jsonio.dumps({"error": outcome.error.fields()})), (b"", b"")
+        else:
+            entry, stored = ("succeeded", b""), (outcome.result, outcome.content or b"")
+        arguments = self._token, "", "", *entry, self._terms.keep_ms, *stored, 0
+        self._write("key_resolve", arguments, size=outcome.size, is_vital=True)
 
     def keep_outcome(self, keep_ms: int) -> None:
         """Keep the key's outcome for at least this long from now."""
@@ -178,6 +201,18 @@ class Claim:
             self._keep_ms = max(self._keep_ms, keep_ms)
         else:
             self._write("key_keep", (keep_ms,))
+
+    def _report_end_of(self, attempt: asyncio.Future[Any]) -> None:
+        """Keep a lease on the attempt until it ends, so that no lookup calls the write absent before that."""
+        leases, token = self._context.leases, self._token
+        renew = partial(self._context.pipeline.run, "key_attempt", self._keys, token, leases.length_ms, parse=ignore)
+        lease = Lease(leases, renew)
+
+        def ended(_: object) -> None:
+            lease.drop()
+            self._write("key_attempt", (token, 0))
+
+        attempt.add_done_callback(ended)
 
     def _end_recording(self, reply: object) -> None:
         self._is_recording = False

@@ -10,13 +10,18 @@ SHARDS = [f"{shard:02x}" for shard in range(256)]
 """Keys are grouped by the first byte of their digest. Each group has one slot in a cluster, and lists of its own."""
 
 
-def claim_keys(context: StoreContext, digest: str) -> tuple[str, str]:
-    """An idempotency key's record, and the list of uncertain writes for its shard."""
-    return context.key("key", digest[:2], digest[2:]), uncertain_key(context, digest[:2])
+def claim_keys(context: StoreContext, digest: str) -> tuple[str, str, str]:
+    """An idempotency key's record, and its shard's list of uncertain writes and audit trail."""
+    shard = digest[:2]
+    return context.key("key", shard, digest[2:]), uncertain_key(context, shard), trail_key(context, shard)
 
 
 def uncertain_key(context: StoreContext, shard: str) -> str:
     return context.key("uncertain", shard, ":v1")
+
+
+def trail_key(context: StoreContext, shard: str) -> str:
+    return context.key("trail", shard, ":v1")
 
 
 def sweep_cursor_key(context: StoreContext, shard: str) -> str:
@@ -32,8 +37,8 @@ def pack_outcome(outcome: Outcome) -> tuple[bytes, bytes, bytes]:
 
 
 def unpack_outcome(fields: Sequence[bytes]) -> Outcome:
-    result, error, content = fields
-    return Outcome(result, unpack_error(error), content or None)
+    result, error, content, *verified = fields
+    return Outcome(result, unpack_error(error), content or None, is_verified=bool(verified))
 
 
 def unpack_error(data: bytes | None) -> Error | None:

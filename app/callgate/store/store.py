@@ -25,6 +25,7 @@ from callgate.store.records import SHARDS
 from callgate.store.retry_queue import RetryQueue
 from callgate.store.servers import connect
 from callgate.store.signals import Signals
+from callgate.store.trail import Trail
 from callgate.tasks import Supervisor, wait_for_event
 
 _START_PROBES = 32
@@ -54,7 +55,9 @@ class Store:
             batch_ttl_ms=max(1, round(config.batch_ttl_s * 1000)),
         )
         self.batches = Batches(self.context)
-        self.keys = KeyAdmin(self.context)
+        self._audit_keep_ms = max(1, round(config.audit_keep_s * 1000))
+        self.keys = KeyAdmin(self.context, self._audit_keep_ms)
+        self.trail = Trail(self.context, self._audit_keep_ms)
         self.limiter = Limiter(self.context)
         self.loops = Supervisor(healthy_after_s=max(1, self.context.leases.length_s))
         self._breakers: dict[str, Breaker] = {}
@@ -89,7 +92,7 @@ class Store:
         return time.monotonic() - self._changed_at < self.context.leases.length_s
 
     def claim(self, terms: ClaimTerms) -> Claim:
-        return Claim(self.context, terms)
+        return Claim(self.context, terms, self._audit_keep_ms)
 
     def batch_log(self, batch_id: str, caller: Caller, on_interrupt: Callable[[LogState], None]) -> BatchLog:
         return BatchLog(self.context, batch_id, caller, on_interrupt)

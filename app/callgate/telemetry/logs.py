@@ -45,6 +45,9 @@ class Logs(Observer):
         facts = _about_error(error) if error else {}
         self._log.warning("dispatch.late_answer", **_about_call(call), status="error" if error else "ok", **facts)
 
+    def write_looked_up(self, call: CallInfo, verdict: str, error: Error | None) -> None:
+        self._log.warning("dispatch.verified", **_about_call(call), verdict=verdict, kind=error and error.kind.value)
+
     def batch_ended(self, batch: BatchInfo, calls: int, failed: int, duration_ms: float) -> None:
         self._log.info("dispatch.batch", **_about_batch(batch), calls=calls, failed=failed, duration_ms=duration_ms)
 

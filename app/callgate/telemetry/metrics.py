@@ -56,6 +56,8 @@ class Metrics(Observer, Collector):
         self.wait = histogram("wait_seconds", "From a call's turn in its batch to its first attempt.")
         self._client_calls = counter("client_calls", "Answered calls of each client.", "client", "outcome")
         self._late = counter("late_answers", "Answers to writes that had timed out.", "tool", "outcome")
+        self._lookups = counter("verifications", "Lookups of uncertain writes.", "tool", "verdict")
+        self._resolutions = counter("resolutions", "Keys that an admin resolved or freed.", "tool", "outcome")
         self._batches = counter("batches", "Batches, turns and MCP calls taken.")
         self._store_errors = counter("store_errors", "Operations on Redis that failed.")
         self._crashes = counter("crashes", "Unexpected exceptions in the gateway's own code.")
@@ -92,6 +94,12 @@ class Metrics(Observer, Collector):
 
     def late_answer(self, call: CallInfo, error: Error | None) -> None:
         self._late.labels(call.tool, _outcome(error)).inc()
+
+    def write_looked_up(self, call: CallInfo, verdict: str, error: Error | None) -> None:
+        self._lookups.labels(call.tool, verdict).inc()
+
+    def key_resolved(self, tool: str, outcome: Literal["happened", "not_happened", "freed"]) -> None:
+        self._resolutions.labels(tool, outcome).inc()
 
     def batch_ended(self, batch: BatchInfo, calls: int, failed: int, duration_ms: float) -> None:
         self._open.set(self._load.open_calls)

@@ -34,7 +34,7 @@ function patch(parent, wanted) {
   for (const old of present) old.remove();
 }
 
-/** What is open (`batch`, `call`, `key`) is in the address, so it can be shared and needs no listeners. */
+/** What is open (`batch`, `call`, `key`, `cursor`) is in the address, so it can be shared and needs no listeners. */
 const opened = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
 
 function address(changes) {

@@ -10,11 +10,11 @@ class Refusal extends Error {
   }
 }
 
-async function request(path, { method, headers = {}, signal = AbortSignal.timeout(PATIENCE_MS) } = {}) {
+async function request(path, { method, body, headers = {}, signal = AbortSignal.timeout(PATIENCE_MS) } = {}) {
   const key = sessionStorage.getItem(KEY_ITEM);
   // A header is bytes, and fetch takes one character for each.
   if (key) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
-  const response = await fetch(path, { method, headers, signal, cache: "no-store" });
+  const response = await fetch(path, { method, body, headers, signal, cache: "no-store" });
   if (response.ok) return response;
   const isProblem = response.headers.get("Content-Type") === "application/problem+json";
   throw new Refusal(response.status, isProblem ? (await response.json()).detail : `HTTP ${response.status}`);

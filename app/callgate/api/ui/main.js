@@ -14,7 +14,11 @@ async function refresh() {
     status = await read("v1/status");
     draw(byId("contact"), status.worker.draining ? pill("warn", "draining") : pill("good", "live"));
     show();
-    if (isFirst) showKey(opened().key);
+    if (isFirst) {
+      showKey(opened().key);
+      searchTrail();
+    }
+    await showUncertainWrites();
   } catch (error) {
     if (error.status === 401 || error.status === 403) return askForKey(error);
     draw(byId("contact"), pill("bad", `no contact: ${error.message}`));
@@ -65,7 +69,14 @@ onSubmit("sign-in", () => {
   refresh();
 });
 onSubmit("look-up", () => location.assign(address({ key: byId("digest").value.trim().toLowerCase() })));
-onSubmit("free", () => freeKey(opened().key).then(refresh));
+onSubmit("free", () => freeKey().then(refresh).then(searchTrail));
+onSubmit("happened", () => markAsHappened().then(refresh).then(searchTrail));
+byId("result").addEventListener("input", checkResult);
+byId("search").addEventListener("submit", (event) => {
+  event.preventDefault();
+  searchTrail();
+});
+byId("older").addEventListener("click", searchFurther);
 byId("sign-out").addEventListener("click", () => {
   sessionStorage.removeItem(KEY_ITEM);
   location.reload();
@@ -76,6 +87,7 @@ addEventListener("hashchange", () => {
   show();
   batchView?.redraw();
   showKey(opened().key);
+  showUncertainWrites();
 });
 document.addEventListener("visibilitychange", refresh);
 refresh();

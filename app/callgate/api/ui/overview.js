@@ -7,11 +7,10 @@ function drawOverview(status, batchId) {
   draw(byId("version"), status.worker.version);
   draw(byId("tiles"), tiles(status));
   draw(byId("batches"), recentBatches(status.batches, batchId));
-  draw(byId("uncertain"), uncertainWrites(status.uncertain_writes));
   draw(byId("backends"), backendsAndTools(status));
 }
 
-function tiles({ store, backends, tools, uncertain_writes: uncertain }) {
+function tiles({ store, backends, tools, uncertain_writes: uncertain, uncertain_total: total }) {
   const tile = (tone, title, figure, remark) =>
     el(`div.card.tile.${tone}`, el("h2", title), el("strong", figure), clipped("span.quiet", remark));
   const names = (things) => [...new Set(things.map((it) => it.name ?? it.tool))].join(", ");
@@ -23,8 +22,8 @@ function tiles({ store, backends, tools, uncertain_writes: uncertain }) {
     tile(down.length ? "bad" : "good", "Backends up", `${backends.length - down.length} of ${backends.length}`,
       down.length ? `down: ${names(down)}` : "none is down"),
     tile(open.length ? "bad" : "good", "Open breakers", open.length, names(open) || `of ${tools.length} tools`),
-    tile(uncertain?.length === 0 ? "good" : "warn", "Uncertain writes", uncertain?.length ?? "?",
-      uncertain ? names(uncertain) || "nothing to settle" : "not known"),
+    tile(total === 0 ? "good" : "warn", "Uncertain writes", total?.toLocaleString() ?? "?",
+      uncertain ? names(uncertain) || "nothing to resolve" : "not known"),
   ];
 }
 
@@ -48,19 +47,6 @@ function recentBatches(batches, batchId) {
   });
 }
 
-function uncertainWrites(keys) {
-  if (!keys) return notice(...STORE_DOWN);
-  if (!keys.length) return notice("None", "Every keyed write has a known outcome.");
-  const rows = keys.map((key) => el("tr",
-    el("td", link("a", { key: key.key_digest }, el("code", `${key.key_digest.slice(0, 16)}…`))),
-    el("td", el("code", key.tool)),
-    el("td", key.client || "–"),
-    el("td", keyState(key)),
-    el("td.wide", clipped("div.quiet", key.error?.message ?? WORKER_LOST)),
-    el("td.quiet", dateAndTime(key.claimed_at))));
-  return table("table", ["Key", "Tool", "Client", "Ended as", "Why", "Started"], rows);
-}
-
 function backendsAndTools({ backends, tools }) {
   if (!backends.length) return notice("None", "The configuration names no backend.");
   const groups = backends.map((backend) => [
@@ -68,10 +54,10 @@ function backendsAndTools({ backends, tools }) {
       el("td", el("strong", backend.name), " ", el("span.quiet", backend.type)),
       el("td"),
       el("td.wide.bad", clipped("div", backend.problem ?? "")),
-      el("td", backend.limits.map(meter)),
+      el("td", limitsOf(backend)),
       el("td", backend.up ? pill("good", "up") : pill("bad", "down"))),
     tools.filter((tool) => tool.backend === backend.name).map((tool) =>
-      toolRow(tool.name, tool.effect, tool.description, tool.limits, toolState(tool))),
+      toolRow(tool.name, tool.effect, tool.description, limitsOf(tool), toolState(tool))),
     Object.entries(backend.skipped).map(([name, reason]) => toolRow(name, "", reason, [], pill("warn", "skipped"))),
   ]);
   return table("table", ["Name", "Effect", "Description", "Limits in use", "State"], ...groups);
@@ -82,7 +68,7 @@ function toolRow(name, effect, description, limits, state) {
     el("td", el("code", name)),
     el(effect === "write" ? "td" : "td.quiet", effect),
     el("td.wide", clipped("div.quiet", description)),
-    el("td", limits.map(meter)),
+    el("td", limits),
     el("td", state));
 }
 
@@ -92,6 +78,12 @@ function toolState({ breaker, paused_ms: paused }) {
     return pill("bad", `breaker open · ${breaker.retry_after_ms ? left(breaker.retry_after_ms) : "probe due"}`);
   }
   return paused ? pill("warn", `paused · ${left(paused)}`) : el("span.quiet", `breaker ${breaker.state}`);
+}
+
+function limitsOf({ limits, per }) {
+  const perValue = Object.entries(per).map(([field, { max_concurrency: slots, rate_limit: rate }]) =>
+    el("div.per.quiet", `${[slots && `${slots} at once`, rate].filter(Boolean).join(", ")} for each ${field}`));
+  return [limits.map(meter), perValue];
 }
 
 function meter({ setting, allows, capacity, used }) {

@@ -1,53 +1,105 @@
+-- The audit trail is one stream for each shard, so that an entry is written in the same step as the change it tells of.
+-- An entry's id is its time. Its fields are described in `store/trail.py`.
+
+local function trim_trail(trail, keep_ms)
+  redis.call('XTRIM', trail, 'MINID', string.format('%d', math.max(0, now - keep_ms)))
+end
+
+local function append_to_trail(trail, keep_ms, ...)
+  redis.call('XADD', trail, '*', ...)
+  trim_trail(trail, keep_ms)
+  redis.call('PEXPIRE', trail, keep_ms)
+end
+
+local function holds_all(text, wanted)
+  for _, piece in ipairs(wanted) do
+    if not string.find(text, piece, 1, true) then
+      return false
+    end
+  end
+  return true
+end
+
+-- Looks at `count` entries, and returns the time, the last id if there may be more, and those that hold every given
+-- piece of text. That only spares the worker most of what cannot match: it applies the exact filter itself.
+function op.trail_read(keys, command, from, to, count, ...)
+  local entries = redis.call(command, keys[1], from, to, 'COUNT', count)
+  local wanted, found = { ... }, {}
+  for _, entry in ipairs(entries) do
+    local text = table.concat(entry[2])
+    if holds_all(text, wanted) then
+      served = served + #text
+      found[#found + 1] = entry
+    end
+  end
+  return { now, #entries == tonumber(count) and entries[#entries][1], found }
+end
+
 -- An idempotency key is a hash:
 --   v, args (a digest of the arguments), tool, client, claimed (when)
 --   owner (a token), lease (when it ends)   while it is claimed
 --   ended, result, error, content           once it holds an outcome
---   doubt                                   with an error: `claimed`, a space, and the token of the call that stored it
 --   waiting                                 someone wants a signal when it changes
 --   bar:<token>                             that token is revoked: it may neither claim nor record
--- keys[2], given for writes, lists the keys whose outcome is open or uncertain, by when they became or will become so.
 --
--- Release 0.1.0 frees a key by deleting the fields that it knows, which leaves `doubt` behind. That is why `doubt`
--- repeats `claimed`: it counts only with the claim that it was written under.
+-- The key of a tool that is not read-only also has these, which release 0.1.0 does not know:
+--   claim                                   `claimed`, a space, and the token that made that claim
+--   call, arguments                         who and what, as JSON
+--   audit                                   its changes enter the trail, to be kept for this many milliseconds
+--   noted                                   the lease whose lapse is in the trail
+--   attempt_end                             when an uncertain write's attempt ended. While it goes on, this is a lease
+--   earlier                                 the error of the uncertain run that a repeatable call took over from
+--   resolution, verified                    who ended the doubt, as JSON; and whether that was a lookup
+-- That release frees a key by deleting the fields that it knows, which leaves these behind for the next claim to find.
+-- So they count only while `claim` begins with `claimed`, and are read only after `claim_token` has said so.
+--
+-- keys[2] lists the keys whose outcome is open or uncertain, by when they became or will become so. It is given for
+-- writes, and for repeatable tools whose doubts are kept too. keys[3] is the trail, and is given if it may be needed.
 
 local KEY_FORMAT = '1'
 local REVOKED_MS = 60 * 60 * 1000 -- far longer than a command can linger in the network
 local LARGE_BYTES = 32 * 1024 -- a larger outcome is sent only to a worker that has made room for it
-local MAX_UNCERTAIN = 1000
+local LAPSED_ERROR = '{"kind":"outcome_unknown","message":"Its worker was lost before it recorded an outcome.",'
+  .. '"jsonrpc_code":-32603,"may_have_run":true}'
 
--- What a call finds: nothing if it may run, and then also the owner whose lapsed claim it would take over.
--- A call whose arguments are not known gives '' for them, and matches any.
-local function look(key, args, repeatable, token, any_size)
-  local format, stored_args, owner, lease, ended, is_revoked =
-    fields_of(key, 'v', 'args', 'owner', 'lease', 'ended', 'bar:' .. token)
-  check_format(format, KEY_FORMAT)
-  if is_revoked then
-    return { 'barred' }
-  elseif not stored_args then
-    return nil
-  elseif stored_args ~= args and args ~= '' then
-    return { 'conflict' }
-  elseif ended then
-    local size = redis.call('HSTRLEN', key, 'result') + redis.call('HSTRLEN', key, 'content')
-    if size > LARGE_BYTES and any_size ~= '1' then
-      return { 'large', size }
-    end
-    local result, failure, content = fields_of(key, 'result', 'error', 'content')
-    served = served + #result + #content
-    return { 'outcome', result, failure, content }
-  elseif owner == token then
-    return { 'mine' }
-  elseif tonumber(lease) > now then
-    redis.call('HSET', key, 'waiting', 1)
-    return { 'claimed', lease - now }
-  elseif repeatable ~= '1' then
-    return { 'lapsed' }
+-- The token that made the present claim, from the fields `claimed` and `claim`. Nothing if `claim` is a leftover.
+local function claim_token(claimed, claim)
+  if claimed and claim and string.sub(claim, 1, #claimed + 1) == claimed .. ' ' then
+    return string.sub(claim, #claimed + 2)
   end
-  return nil, owner
 end
 
-function op.key_read(keys, args, repeatable, token, any_size)
-  return look(keys[1], args, repeatable, token, any_size) or { 'free' }
+local function forget_claim(key)
+  redis.call('HDEL', key, 'claim', 'call', 'arguments', 'audit', 'noted', 'attempt_end', 'earlier', 'resolution',
+    'verified')
+end
+
+-- `detail` is a JSON object with whatever only this entry says.
+local function audit(keys, event, detail)
+  if not keys[3] then
+    return
+  end
+  local claimed, claim, keep_ms, tool, client, call, arguments =
+    fields_of(keys[1], 'claimed', 'claim', 'audit', 'tool', 'client', 'call', 'arguments')
+  if keep_ms and claim_token(claimed, claim) then
+    append_to_trail(keys[3], keep_ms, 'event', event, 'key', string.sub(keys[1], -62), 'tool', tool, 'client', client,
+      'call', call, 'arguments', arguments, 'detail', detail or '')
+  end
+end
+
+local function about_error(failure)
+  return failure ~= '' and '{"error":' .. failure .. '}'
+end
+
+-- A lease lapses without any command. Whoever first comes upon an audited one enters it in the trail.
+local function audit_lapse(keys)
+  if keys[3] then
+    local lease, noted, is_audited = fields_of(keys[1], 'lease', 'noted', 'audit')
+    if is_audited and lease and tonumber(lease) <= now and noted ~= lease then
+      redis.call('HSET', keys[1], 'noted', lease)
+      audit(keys, 'uncertain', about_error(LAPSED_ERROR))
+    end
+  end
 end
 
 -- Lists a write as uncertain from `since`, which for a running one is the end of its lease.
@@ -64,22 +116,107 @@ local function unlist(keys)
   end
 end
 
-function op.key_claim(keys, args, repeatable, token, lease_ms, keep_ms, tool, client, announce)
-  local found, former_owner = look(keys[1], args, repeatable, token)
+-- A key expires without leaving the list. This checks the oldest `count` and, as tools keep their keys for different
+-- times, as many from a place that moves with the clock.
+local function unlist_expired(list, count)
+  local size = redis.call('ZCARD', list)
+  for _, first in ipairs(size > count and { count + now % (size - count), 0 } or { 0 }) do
+    for _, key in ipairs(redis.call('ZRANGE', list, first, first + count - 1)) do
+      if redis.call('HEXISTS', key, 'claimed') == 0 then
+        redis.call('ZREM', list, key)
+      end
+    end
+  end
+end
+
+-- What a call finds. Nothing if it may run, and then also the error of an uncertain run that it would take over from,
+-- and whether the hash exists.
+-- A call whose arguments are not known gives only the start of `args`, which may be empty.
+local function look(keys, args, repeatable, token, any_size)
+  local key = keys[1]
+  local format, stored_args, owner, lease, ended, is_revoked =
+    fields_of(key, 'v', 'args', 'owner', 'lease', 'ended', 'bar:' .. token)
+  check_format(format, KEY_FORMAT)
+  if is_revoked then
+    return { 'barred' }
+  elseif not stored_args then
+    return nil, nil, format
+  elseif string.sub(stored_args, 1, #args) ~= args then
+    return { 'conflict' }
+  elseif ended then
+    local failure, is_verified, claimed, claim = fields_of(key, 'error', 'verified', 'claimed', 'claim')
+    if failure ~= '' and repeatable == '1' and keys[2] then
+      return nil, failure, format
+    end
+    local size = redis.call('HSTRLEN', key, 'result') + redis.call('HSTRLEN', key, 'content')
+    if size > LARGE_BYTES and any_size ~= '1' then
+      return { 'large', size }
+    end
+    local result, content = fields_of(key, 'result', 'content')
+    served = served + size
+    return { 'outcome', result, failure, content, is_verified and claim_token(claimed, claim) and 1 or nil }
+  elseif owner == token then
+    return { 'mine' }
+  elseif tonumber(lease) > now then
+    redis.call('HSET', key, 'waiting', 1)
+    return { 'claimed', lease - now }
+  end
+  audit_lapse(keys)
+  if repeatable ~= '1' then
+    return { 'lapsed' }
+  end
+  return nil, LAPSED_ERROR, format
+end
+
+function op.key_read(keys, args, repeatable, token, any_size)
+  local found, earlier_error = look(keys, args, repeatable, token, any_size)
+  return found or { earlier_error and 'abandoned' or 'free' }
+end
+
+-- Its commands may still be on their way to Redis, and must not undo what is done to the key now.
+local function revoke_last_owner(key)
+  local owner, claimed, claim = fields_of(key, 'owner', 'claimed', 'claim')
+  local token = owner or claim_token(claimed, claim)
+  if token then
+    redis.call('HSET', key, 'bar:' .. token, 1)
+  end
+end
+
+-- `call`, `arguments` and `audit_keep_ms` are given if they apply.
+local function describe_call(key, token, call, arguments, audit_keep_ms)
+  if call then
+    redis.call('HSET', key, 'claim', string.format('%d %s', now, token), 'call', call, 'arguments', arguments)
+  end
+  if audit_keep_ms then
+    redis.call('HSET', key, 'audit', audit_keep_ms)
+  end
+end
+
+function op.key_claim(keys, args, repeatable, token, lease_ms, keep_ms, tool, client, announce, ...)
+  local found, earlier_error, was_used = look(keys, args, repeatable, token)
   if found then
     return found
   end
+  if earlier_error then
+    revoke_last_owner(keys[1])
+    redis.call('HDEL', keys[1], 'ended', 'result', 'error', 'content')
+  end
+  if was_used then
+    forget_claim(keys[1])
+  end
   redis.call('HSET', keys[1], 'v', KEY_FORMAT, 'args', args, 'tool', tool, 'client', client, 'claimed', now,
     'owner', token, 'lease', now + lease_ms)
-  redis.call('PEXPIRE', keys[1], keep_ms)
-  if former_owner then
-    redis.call('HSET', keys[1], 'bar:' .. former_owner, 1)
+  describe_call(keys[1], token, ...)
+  if earlier_error and keys[2] then
+    redis.call('HSET', keys[1], 'earlier', earlier_error)
   end
+  redis.call('PEXPIRE', keys[1], keep_ms)
   list_as_uncertain(keys, now + lease_ms, keep_ms)
+  audit(keys, 'started')
   if announce == '1' then -- duplicates that are queued for a limit can stop waiting for it
     signal(keys[1])
   end
-  return { former_owner and 'taken_over' or 'mine' }
+  return { earlier_error and 'taken_over' or 'mine' }
 end
 
 function op.key_renew(keys, token, lease_ms, keep_ms)
@@ -92,33 +229,54 @@ function op.key_renew(keys, token, lease_ms, keep_ms)
   return 1
 end
 
-local function store_outcome(keys, result, failure, content, is_awaited)
+-- A write that has succeeded needs its arguments no longer, unless it is audited.
+local function store_outcome(keys, result, failure, content, is_awaited, is_audited)
   redis.call('HSET', keys[1], 'ended', now, 'result', result, 'error', failure, 'content', content)
-  redis.call('HDEL', keys[1], 'owner', 'lease', 'waiting', 'doubt')
+  if failure == '' and not is_audited then
+    redis.call('HDEL', keys[1], 'owner', 'lease', 'waiting', 'arguments')
+  else
+    redis.call('HDEL', keys[1], 'owner', 'lease', 'waiting')
+  end
+  if failure == '' then
+    unlist(keys)
+  elseif keys[2] then
+    list_as_uncertain(keys, now, redis.call('PTTL', keys[1]))
+    unlist_expired(keys[2], 2)
+  end
   if is_awaited then
     signal(keys[1])
   end
 end
 
 -- A free key takes the outcome too: the claim may have been lost with Redis's data, or made while Redis was down.
-function op.key_record(keys, token, keep_ms, args, tool, client, result, failure, content)
+-- For that, an error or an audited outcome comes with the description of its call. Before that stands
+-- `attempt_lease_ms`, which is 0 unless the attempt goes on although its call has stopped waiting.
+function op.key_record(keys, token, keep_ms, args, tool, client, result, failure, content, attempt_lease_ms, ...)
   local format, claimed, owner, is_awaited, is_revoked =
     fields_of(keys[1], 'v', 'claimed', 'owner', 'waiting', 'bar:' .. token)
   check_format(format, KEY_FORMAT)
   if is_revoked or (claimed and owner ~= token) then
     return 0
   end
-  store_outcome(keys, result, failure, content, is_awaited)
   if not claimed then
+    forget_claim(keys[1])
     redis.call('HSET', keys[1], 'v', KEY_FORMAT, 'args', args, 'tool', tool, 'client', client, 'claimed', now)
+    describe_call(keys[1], token, ...)
   end
   redis.call('PEXPIRE', keys[1], keep_ms)
-  if failure == '' then
-    unlist(keys)
-  elseif keys[2] then
-    redis.call('HSET', keys[1], 'doubt', redis.call('HGET', keys[1], 'claimed') .. ' ' .. token)
-    list_as_uncertain(keys, now, keep_ms)
-    redis.call('ZREMRANGEBYRANK', keys[2], 0, -MAX_UNCERTAIN - 1)
+  if failure ~= '' and attempt_lease_ms then
+    redis.call('HSET', keys[1], 'attempt_end', now + attempt_lease_ms)
+  end
+  audit(keys, failure == '' and 'succeeded' or 'uncertain', about_error(failure))
+  store_outcome(keys, result, failure, content, is_awaited, keys[3])
+  return 1
+end
+
+-- Renews the lease of an attempt that has outlived its call or, with 0, says that it has ended.
+function op.key_attempt(keys, token, lease_ms)
+  local claimed, claim, attempt_end = fields_of(keys[1], 'claimed', 'claim', 'attempt_end')
+  if attempt_end and claim_token(claimed, claim) == token then
+    redis.call('HSET', keys[1], 'attempt_end', now + lease_ms)
   end
   return 1
 end
@@ -127,7 +285,8 @@ end
 local function free_key(keys)
   local is_awaited = redis.call('HGET', keys[1], 'waiting')
   redis.call('HDEL', keys[1], 'args', 'tool', 'client', 'claimed', 'owner', 'lease', 'waiting',
-    'ended', 'result', 'error', 'content', 'doubt')
+    'ended', 'result', 'error', 'content')
+  forget_claim(keys[1])
   if redis.call('HLEN', keys[1]) == 1 then
     redis.call('DEL', keys[1])
   end
@@ -137,9 +296,10 @@ local function free_key(keys)
   end
 end
 
--- With `revoke`, the claim's own reply never came, so that claim may reach Redis even after this.
-function op.key_release(keys, token, revoke)
-  local format, owner = fields_of(keys[1], 'v', 'owner')
+-- The call has not run. With `revoke`, its claim may reach Redis even after this. `failure` is its error, if it has
+-- one and is audited. A call that took over from an uncertain run leaves the key as uncertain as it found it.
+function op.key_release(keys, token, revoke, failure)
+  local format, owner, earlier_error, is_awaited = fields_of(keys[1], 'v', 'owner', 'earlier', 'waiting')
   check_format(format, KEY_FORMAT)
   if revoke == '1' then
     redis.call('HSET', keys[1], 'v', KEY_FORMAT, 'bar:' .. token, 1)
@@ -147,38 +307,13 @@ function op.key_release(keys, token, revoke)
       redis.call('PEXPIRE', keys[1], REVOKED_MS)
     end
   end
-  if owner == token then
+  if owner == token and earlier_error then
+    audit(keys, 'uncertain', about_error(earlier_error))
+    store_outcome(keys, 'null', earlier_error, '', is_awaited)
+  elseif owner == token then
+    audit(keys, failure and 'failed' or 'freed', failure and about_error(failure))
     free_key(keys)
   end
-  return 1
-end
-
--- Whether the key is uncertain because of this token's attempt, and whether someone waits for it to change.
--- A late answer can overtake the record of its own timeout, and then still finds its claim.
-local function holds_doubt_of(key, token)
-  local format, claimed, owner, doubt, is_awaited = fields_of(key, 'v', 'claimed', 'owner', 'doubt', 'waiting')
-  check_format(format, KEY_FORMAT)
-  return claimed and (owner == token or doubt == claimed .. ' ' .. token), is_awaited
-end
-
-function op.key_late_success(keys, token, keep_ms, result, content)
-  local is_ours, is_awaited = holds_doubt_of(keys[1], token)
-  if not is_ours then
-    return 0
-  end
-  store_outcome(keys, result, '', content, is_awaited)
-  redis.call('PEXPIRE', keys[1], keep_ms)
-  unlist(keys)
-  return 1
-end
-
--- The token is revoked, or a late copy of its timeout's record would make the free key uncertain again.
-function op.key_late_refusal(keys, token)
-  if not holds_doubt_of(keys[1], token) then
-    return 0
-  end
-  redis.call('HSET', keys[1], 'bar:' .. token, 1)
-  free_key(keys)
   return 1
 end
 
@@ -189,52 +324,143 @@ function op.key_keep(keys, keep_ms)
   return 1
 end
 
--- For admins: state, tool, client, claimed, ended, error, time to live and, if asked for, result.
-local function describe_key(key, with_result)
-  local format, lease, tool, client, claimed, ended, failure =
-    fields_of(key, 'v', 'lease', 'tool', 'client', 'claimed', 'ended', 'error')
+-- Keys from outside their calls: looking at them, finding the uncertain ones, and ending a doubt.
+
+-- A key's state, or nothing if it is free. Its `version` is made of fields that every release writes, so it changes
+-- with every state, whoever changed it, and also when a lease merely runs out.
+local function state_of(key)
+  local format, claimed, claim, owner, lease, ended, failure, attempt_end =
+    fields_of(key, 'v', 'claimed', 'claim', 'owner', 'lease', 'ended', 'error', 'attempt_end')
   check_format(format, KEY_FORMAT)
   if not claimed then
     return nil
   end
-  local state = ended and 'ended' or tonumber(lease) > now and 'running' or 'lapsed'
-  local result = with_result and redis.call('HGET', key, 'result')
-  return { state, tool, client, claimed, ended, failure, redis.call('PTTL', key), result }, state
+  local token = claim_token(claimed, claim)
+  local name = ended and 'ended' or tonumber(lease) > now and 'running' or 'lapsed'
+  local is_uncertain = name == 'lapsed' or (name == 'ended' and failure ~= '')
+  local since = ended or (name == 'lapsed' and lease) or ''
+  return {
+    name = name,
+    version = table.concat({ claimed, owner or token or '', name, since, is_uncertain and '?' or '' }, ' '),
+    is_uncertain = is_uncertain,
+    token = owner or token,
+    has_call = token ~= nil,
+    attempt_end = tonumber(token and attempt_end or ended or lease),
+  }
 end
 
+-- `store/key_admin.py` names the parts of the reply.
 function op.key_inspect(keys, with_result)
-  local found = describe_key(keys[1], with_result == '1')
-  if not found and redis.call('ZSCORE', keys[2], keys[1]) then -- it has expired
-    unlist(keys)
+  local key, state = keys[1], state_of(keys[1])
+  if not state then
+    if redis.call('ZSCORE', keys[2], key) then -- it has expired
+      unlist(keys)
+    end
+    return nil
   end
-  return found
+  local result = with_result == '1' and redis.call('HGET', key, 'result')
+  served = served + (result and #result or 0)
+  return {
+    { state.name, state.version, state.attempt_end, now, redis.call('PTTL', key), result },
+    redis.call('HMGET', key, 'tool', 'client', 'claimed', 'ended', 'error'),
+    state.has_call and redis.call('HMGET', key, 'call', 'arguments', 'resolution', 'verified'),
+  }
 end
 
-function op.key_free(keys)
-  local _, state = describe_key(keys[1], false)
-  if state and state ~= 'running' then
-    free_key(keys)
+local function revoke_and_free(keys)
+  revoke_last_owner(keys[1])
+  keep_at_least(keys[1], REVOKED_MS)
+  free_key(keys)
+end
+
+-- The one way out of doubt. Its three callers differ only in how they name the doubt that they mean:
+--   a late answer   by the `token` of its attempt. It can overtake the record of its own timeout, and then finds
+--                   its claim still running
+--   an operator     by the `version` that was read
+--   a lookup        by that too and, to call the write absent, by the time that its attempt must have `ended_by`
+-- With a `result` the write has happened. With '' it has not, and the key is freed. Returns whether it was done.
+function op.key_resolve(keys, token, version, ended_by, event, detail, keep_ms, result, content, is_verified)
+  local key, state = keys[1], state_of(keys[1])
+  if not state then
+    return 0
   end
-  return state
+  local is_own = state.token == token and (state.is_uncertain or state.name == 'running')
+  local is_as_read = state.version == version and state.is_uncertain
+  if not (is_own or is_as_read) or (ended_by ~= '' and state.attempt_end > tonumber(ended_by)) then
+    return 0
+  end
+  audit_lapse(keys)
+  audit(keys, event, detail)
+  if result == '' then
+    revoke_and_free(keys)
+    return 1
+  end
+  if not state.has_call then -- release 0.1.0 made the claim, and the new fields need one to count with
+    forget_claim(key)
+    redis.call('HSET', key, 'claim', redis.call('HGET', key, 'claimed') .. ' ' .. (state.token or ''))
+  end
+  if not is_own then
+    redis.call('HSET', key, 'resolution', detail)
+  end
+  if is_verified == '1' then
+    redis.call('HSET', key, 'verified', 1)
+  end
+  keep_at_least(key, keep_ms)
+  local is_awaited, is_audited = fields_of(key, 'waiting', 'audit')
+  store_outcome(keys, result, '', content, is_awaited, is_audited)
+  return 1
 end
 
-function op.key_uncertain(keys, count)
-  return redis.call('ZREVRANGEBYSCORE', keys[1], now, '-inf', 'WITHSCORES', 'LIMIT', 0, count)
+-- Frees a key that is as it was read, whatever its outcome. Returns whether it was done.
+function op.key_free(keys, version, detail)
+  local state = state_of(keys[1])
+  if not state or state.version ~= version or state.name == 'running' then
+    return 0
+  end
+  audit_lapse(keys)
+  audit(keys, 'freed', detail)
+  revoke_and_free(keys)
+  return 1
 end
 
--- Returns the claims of one shard that have lapsed since the last sweep by any worker. keys[1] is the shard's list of
--- uncertain writes and keys[2] the time of that sweep. A lease always ends in the future, so none is missed.
-function op.key_sweep(keys)
+-- How many writes of one shard are uncertain, and the newest of those that became so between the two times. Those of
+-- the very time `newest` may have been on the page before, so they do not count towards `count`.
+function op.key_uncertain(keys, newest, oldest, count)
+  unlist_expired(keys[1], 32)
+  newest = newest ~= '' and math.min(tonumber(newest), now) or now
+  count = count + redis.call('ZCOUNT', keys[1], newest, newest)
+  return {
+    redis.call('ZCOUNT', keys[1], '-inf', now),
+    redis.call('ZREVRANGEBYSCORE', keys[1], newest, oldest, 'WITHSCORES', 'LIMIT', 0, count),
+  }
+end
+
+-- One step of a search by name: in the shard's list, which is keys[1], or among all keys of its server.
+function op.key_search(keys, where, cursor, pattern)
+  if where == 'list' then
+    return redis.call('ZSCAN', keys[1], cursor, 'MATCH', pattern, 'COUNT', 2000)
+  end
+  return redis.call('SCAN', cursor, 'MATCH', pattern, 'COUNT', 2000)
+end
+
+-- Returns the claims of one shard that have lapsed since the last sweep by any worker, whose time is keys[1].
+-- A lease always ends in the future, so none is missed. It also trims a trail to which nothing is being added.
+function op.key_sweep(keys, audit_keep_ms)
+  local swept, list, trail = unpack(keys)
   local lapsed = {}
-  local listed = redis.call('ZRANGEBYSCORE', keys[1], '(' .. (redis.call('GET', keys[2]) or 0), now)
+  local listed = redis.call('ZRANGEBYSCORE', list, '(' .. (redis.call('GET', swept) or 0), now)
   for _, key in ipairs(listed) do
     local owner, tool, client = fields_of(key, 'owner', 'tool', 'client')
     if owner then
       lapsed[#lapsed + 1] = { key, tool, client }
+      audit_lapse({ key, list, trail })
     end
   end
   if #listed > 0 then
-    redis.call('SET', keys[2], now, 'PX', math.max(redis.call('PTTL', keys[1]), 1))
+    redis.call('SET', swept, now, 'PX', math.max(redis.call('PTTL', list), 1))
+  end
+  if redis.call('EXISTS', trail) == 1 then
+    trim_trail(trail, audit_keep_ms)
   end
   return lapsed
 end

@@ -1,0 +1,165 @@
+"""What the routes for keys and for the audit trail take and answer."""
+
+from datetime import UTC, datetime
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from callgate.api import schemas
+from callgate.model import Kind
+from callgate.store import KeyRecord
+
+DigestPrefix = Annotated[str, Field(pattern=r"^[0-9a-f]{2,64}$")]
+PageSize = Annotated[int, Field(ge=1, le=1000)]
+
+
+class Input(BaseModel):
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+
+
+class KeptError(schemas.Shape):
+    kind: Kind
+    message: str
+    jsonrpc_code: int
+    may_have_run: bool
+    http_status: int | None = None
+    retry_after_ms: int | None = None
+
+
+class KeySummary(schemas.Shape):
+    key_digest: str
+    """What the backend was sent as `Idempotency-Key`."""
+    state: Literal["running", "lapsed", "ended"]
+    """`lapsed`: its worker was lost before it recorded an outcome."""
+    status: Literal["ok", "error"] | None
+    """Once it has ended."""
+    tool: str
+    client: str
+    claimed_at: datetime
+    ended_at: datetime | None
+    expires_in_ms: int
+    error: KeptError | None
+
+    @classmethod
+    def of(cls, record: KeyRecord) -> Self:
+        ended, error = record.ended_at_ms, record.error
+        return cls(
+            key_digest=record.digest,
+            state=record.state,
+            status=None if ended is None else "error" if error else "ok",
+            tool=record.tool,
+            client=record.client,
+            claimed_at=moment(record.claimed_at_ms),
+            ended_at=None if ended is None else moment(ended),
+            expires_in_ms=record.expires_in_ms,
+            error=KeptError(**error.fields()) if error else None,
+        )
+
+
+class KeptCall(schemas.Shape):
+    context: dict[str, str]
+    arguments: dict[str, Any] | None
+    """Without what is redacted. Null once the write has succeeded, unless its tool is audited."""
+    arguments_cut: bool = False
+    """Present if they were over 4 kB, and the largest were cut or left out."""
+    batch_id: str
+    id: str
+    idempotency_key: str | None
+    """The call's own, or else its request's."""
+
+
+class KeptResolution(schemas.Shape):
+    happened: bool
+    by: str | None = None
+    """As the admin stated it, or else that client's name. `verify` for a lookup."""
+    note: str | None = None
+    admin: str | None = None
+    """The client whose API key was used."""
+
+
+class ListedKey(KeySummary):
+    call: KeptCall | None
+    """Null for a read, and if a worker of release 0.1.0 made the claim."""
+    resolution: KeptResolution | None = None
+    verified: bool = False
+
+
+class KeyContents(ListedKey):
+    result: Any = None
+    """The tool's answer, if `status` is `ok`."""
+
+
+class KeyList(schemas.Shape):
+    keys: list[ListedKey]
+    total: int
+    next: str | None
+    """The `cursor` for the next page, or null if this is the last."""
+
+
+class KeyQuery(Input):
+    cursor: Annotated[str, Field(pattern=r"^[0-9]{1,15}-[0-9a-f]{64}$")] | None = None
+    """The `next` of the page before."""
+    limit: PageSize = 100
+    prefix: DigestPrefix | None = None
+    """List the keys whose digest begins so instead, in any state, on one page."""
+
+
+class ResolveRequest(Input):
+    happened: bool
+    result: Any = None
+    """What resends are answered with, if it happened."""
+    by: Annotated[str, Field(max_length=200)] | None = None
+    note: Annotated[str, Field(max_length=4000)] | None = None
+
+
+class Resolved(KeptResolution):
+    key_digest: str
+
+
+class AuditEntry(schemas.Shape):
+    at: datetime
+    event: str
+    """`started`, `succeeded`, `failed`, `uncertain`, `resolved` or `freed`."""
+    tool: str
+    client: str
+    context: dict[str, str]
+    arguments: dict[str, Any]
+    arguments_cut: bool = False
+    key_digest: str
+    batch_id: str
+    id: str
+    idempotency_key: str | None
+    error: KeptError | None = None
+    happened: bool | None = None
+    by: str | None = None
+    note: str | None = None
+    admin: str | None = None
+    cursor: str
+    """As `cursor`, it continues after this entry."""
+
+
+class AuditPage(schemas.Shape):
+    entries: list[AuditEntry]
+    """May be empty although there is more, as one request searches only so far."""
+    next: str | None
+    """The `cursor` to go on with. Null if nothing is older; never null with `order=oldest`."""
+    has_more: bool
+
+
+class AuditQuery(Input):
+    tool: str | None = None
+    client: str | None = None
+    event: str | None = None
+    key_digest: DigestPrefix | None = None
+    """A digest, or the start of one."""
+    since: datetime | None = None
+    """RFC 3339, or seconds since 1970. UTC unless it says otherwise."""
+    until: datetime | None = None
+    cursor: Annotated[str, Field(pattern=r"^[0-9]{1,16}-[0-9]{1,19}-[0-9]{1,3}$")] | None = None
+    limit: PageSize = 100
+    order: Literal["newest", "oldest"] = "newest"
+    """Which come first. `oldest` is for following the trail."""
+
+
+def moment(ms: int) -> datetime:
+    return datetime.fromtimestamp(ms / 1000, UTC)

@@ -1,0 +1,52 @@
+// Searching the audit trail.
+
+const EVENT_TONES = { started: "plain", succeeded: "good", failed: "bad", uncertain: "warn" };
+const REQUESTS_A_SEARCH = 25; // each searches only so far, and may find nothing
+
+let trailSearch;
+
+/** `name=value` pairs between spaces. A value with spaces stands in quotes. */
+function trailFilters(text) {
+  const pairs = [...text.matchAll(/([^\s=]+)(?:=(?:"([^"]*)"|(\S*)))?/g)];
+  return pairs.map(([, name, quoted, bare]) => [name, quoted ?? bare ?? ""]);
+}
+
+function searchTrail() {
+  trailSearch = { filters: trailFilters(byId("filters").value), entries: [], next: null };
+  return searchFurther();
+}
+
+async function searchFurther() {
+  const search = trailSearch;
+  const known = search.entries.length;
+  byId("older").disabled = true;
+  try {
+    for (let asked = 0; asked < REQUESTS_A_SEARCH && search.entries.length === known; asked++) {
+      const cursor = search.next ? [["cursor", search.next]] : [];
+      const page = await read(`v1/audit?${new URLSearchParams([...search.filters, ...cursor])}`);
+      if (search !== trailSearch) return;
+      search.entries.push(...page.entries);
+      search.next = page.next;
+      if (!page.next) break;
+    }
+    draw(byId("trail"), trailEntries(search));
+  } catch (error) {
+    if (search === trailSearch) draw(byId("trail"), notice("Not known", error.message));
+  }
+  byId("older").disabled = false;
+  byId("trail-end").hidden = !search.next;
+  draw(byId("trail-state"), search.next && `Searched back to ${dateAndTime(parseInt(search.next))}`);
+}
+
+function trailEntries({ entries, next }) {
+  if (!entries.length) return notice(next ? "None so far" : "None", "No entry matches.");
+  const rows = entries.map((entry) => el("tr",
+    el("td.quiet", dateAndTime(entry.at)),
+    el("td", pill(EVENT_TONES[entry.event] ?? "busy", entry.event)),
+    el("td", el("code", entry.tool)),
+    whoCell(entry.client, entry.context),
+    whatCell(entry.arguments),
+    el("td.why", clipped("div.quiet", entry.error?.message ?? [entry.by, entry.note].filter(Boolean).join(": "))),
+    el("td", entry.key_digest && keyLink(entry.key_digest))));
+  return table("table", ["When", "Event", "Tool", "Who", "What", "Remark", "Key"], rows);
+}
