@@ -76,3 +76,12 @@ async def test_limits_are_taken_all_at_once_or_not_at_all(start_shop, backend):
 async def test_the_wait_is_not_part_of_the_timeout(start_shop):
     gateway = await start_shop(rate_limit="1/s", timeout_ms=900)
     assert (await gateway.batch(call("a"), call("b")))["succeeded"] == 2
+
+
+async def test_a_rate_holds_on_one_worker_though_redis_has_missed_some_of_its_attempts(
+    start, backend, on_redis, shared_redis
+):
+    gateway = await start(backends=backend.config(rate_limit="4/h", max_wait_ms=0), **on_redis)
+    await gateway.batch(*map(call, "abc"))
+    shared_redis.client.delete(f"{on_redis['key_prefix']}:rate:{{shop}}:all:v1")
+    assert (await gateway.batch(*map(call, "def")))["succeeded"] == 1

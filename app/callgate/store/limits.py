@@ -184,10 +184,11 @@ class LimitPermit:
             self._may_be_in_redis = error.sent
             if needs_store:
                 raise
-            self.room = 1
-            return self._own.exceeded(self._limits)
-        self._may_be_in_redis = self._is_from_redis = not exceeded
-        return exceeded
+            exceeded, self.room = None, 1
+        else:
+            self._may_be_in_redis = self._is_from_redis = not exceeded
+        # Redis does not know of the places that were taken while it was down, so this worker's count has the last word.
+        return exceeded or self._own.exceeded(self._limits)
 
     def _parse_answer(self, reply: list[int]) -> LimitExceeded | None:
         full_limit, amount = reply
