@@ -97,6 +97,13 @@ async def test_a_503_is_sent_again_until_patience_ends(gateway, backend, connect
     assert ([result.ok for result in turn.results], backend.count()) == ([True], 1)
 
 
+async def test_a_429_is_sent_again(start, backend, connect):
+    gateway = await start(backends=backend.config(), clients={"agent": {"api_key": "k", "max_open_calls": 1}})
+    await gateway.stream(call("a", "write", "hold"), headers={"Authorization": "Bearer k"})
+    with pytest.raises(callgate.GatewayUnreachable, match="429: This client may have 1 calls open"):
+        await connect(gateway.url, "k", patience_s=0).call("write")
+
+
 CALLS = [
     call("ended"),
     call("refused", "write", [400, "ok"]),

@@ -12,7 +12,7 @@ from callgate.client.errors import GatewayUnreachable, RequestRefused
 from callgate.client.events import Listener
 from callgate.client.results import Json
 
-_RETRIED_STATUSES = {502, 503, 504}
+_RETRIED_STATUSES = {429, 502, 503, 504}
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.05, 2.0
 _FIRST_CONTACT_S = 2.0  # a gateway that has never answered is more likely a wrong address than a restart
 
