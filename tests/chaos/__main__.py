@@ -57,7 +57,11 @@ def _show_work(seen):
     show("Attempts in the backend's ledger", f"{len(seen.attempts):,}")
     for limit in LIMITS:
         count, judged = sum(map(limit.covers, seen.attempts)), len(judged_together(seen, limit))
-        show(f"… under the limit of {limit.tool}", f"{count:,}", f"{count - judged} sent in an outage or a thaw")
+        show(
+            f"… under the limit of {limit.tool} {limit.tenant}",
+            f"{count:,}",
+            f"{count - judged} sent in an outage or a thaw",
+        )
     heading(f"Faults: {seen.faults.total()}")
     for kind, count in sorted(seen.faults.items()):
         show(kind, count)

@@ -8,7 +8,7 @@ import time
 
 import aiohttp
 
-from tests.chaos.observations import Cancel, Request, order_of
+from tests.chaos.observations import Cancel, Request, order_of, tenant_of
 
 MAX_WAIT_S = 60
 """A request that takes longer than this counts as never answered."""
@@ -28,6 +28,7 @@ class HttpAgents(contextlib.AsyncExitStack):
         self.push_async_callback(self._http.close)
 
     async def run(self, calls, options):
+        self._seen.short_timeouts |= {order_of(it): it["timeout_ms"] / 1000 for it in calls if "timeout_ms" in it}
         twins = 2 if self._chance.random() < _TWINS else 1
         await asyncio.gather(*(self._send_until_finished(calls, options) for _ in range(twins)))
 
@@ -50,9 +51,10 @@ class HttpAgents(contextlib.AsyncExitStack):
             for call, result in request.answers()
             if "idempotency_key" in call and result.get("error", {}).get("may_have_run")
         }
-        calls = [{"id": order, **call} for order, call in uncertain.items()]
-        for first in range(0, len(calls), 500):  # a budget of 0 replays outcomes and runs nothing
-            self._seen.final_reads.append(await self._send(calls[first : first + 500], {"budget": 0}))
+        for tenant in {tenant_of(order) for order in uncertain}:
+            calls = [{"id": order, **call} for order, call in uncertain.items() if tenant_of(order) == tenant]
+            for first in range(0, len(calls), 500):  # a budget of 0 replays outcomes and runs nothing
+                self._seen.final_reads.append(await self._send(calls[first : first + 500], {"budget": 0}))
 
     def cut_connections(self):
         for stream in self._streams:
@@ -91,6 +93,8 @@ class HttpAgents(contextlib.AsyncExitStack):
     async def _follow(self, request, options):
         """Ends with `done`, or with nothing to resume: the batch has no id yet, or Redis never heard of it."""
         headers = {"traceparent": f"00-{request.trace_id}-{1:016x}-00"}
+        if tenant := tenant_of(order_of(request.calls[0])):
+            headers["Callgate-Context"] = json.dumps({"tenant": tenant})
         await self._read(request, "POST", "/v1/batches", headers=headers, json={"calls": request.calls, **options})
         while request.batch_id and not request.done:
             await asyncio.sleep(0.1)

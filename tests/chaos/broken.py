@@ -82,4 +82,12 @@ BROKEN_COPIES = [
         old="places = self._places.get(limit.key)\n",
         new="places = None\n",
     ),
+    BrokenCopy(
+        "tenants-per-worker",
+        "Each worker counts a tenant's attempts by itself",
+        checks.over_slots,
+        "dispatch/limits.py",
+        old="[field, _value_of(field, caller)]",
+        new="[field, _value_of(field, caller), limiter._context.leases.worker]",
+    ),
 ]

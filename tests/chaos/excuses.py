@@ -41,9 +41,10 @@ def began_without_redis(seen, attempt):
 
 
 def held_until(seen, attempt):
-    """Until when the attempt's own worker must have counted it: the backend's answer, the last timeout, or death."""
+    """Until when the attempt's own worker must have counted it: the backend's answer, the hang-up, or death."""
     tool = TOOLS[attempt.tool]
-    given_up = attempt.earliest - JITTER_S + tool.timeout_s + tool.late_answer_s
+    timeout_s = seen.short_timeouts.get(attempt.order, tool.timeout_s)
+    given_up = attempt.earliest - JITTER_S + max(tool.timeout_s, timeout_s + tool.late_answer_s)
     return min(attempt.ended, given_up, seen.deaths.get(attempt.worker, math.inf))
 
 

@@ -12,6 +12,11 @@ def order_of(call):
     return call["arguments"]["order"]
 
 
+def tenant_of(order):
+    """A tenant's orders begin with its name and a colon, and are sent with that name in the context."""
+    return order.rpartition(":")[0]
+
+
 def says_not_run(result):
     return "error" in result and not result["error"]["may_have_run"]
 
@@ -113,6 +118,8 @@ class Observations:
     client_jobs: list = field(default_factory=list)
     final_reads: list = field(default_factory=list)
     """Those of `requests` that asked again for uncertain writes, once all faults were over."""
+    short_timeouts: dict = field(default_factory=dict)
+    """The seconds of a call's own `timeout_ms`, by its order."""
     cancels: list = field(default_factory=list)
     owners: dict = field(default_factory=dict)
     """The worker that accepted each batch, by the batch's id."""

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from tests.chaos.observations import tenant_of
+
 LEASE_S, DRAIN_S = 1.5, 0.05
 SETTINGS = {"lease_ms": round(LEASE_S * 1000), "drain_s": DRAIN_S, "batch_ttl_s": 120}
 SLOTS, RATE = 3, 10
@@ -41,6 +43,8 @@ TOOLS = {
     "mail": Tool(_LIMITED | {"rate_limit": f"{RATE}/s"}),
     "search": Tool(_LIMITED | _READ | {"max_concurrency": SLOTS}, work_s=(0.05, 0.3)),
     "geocode": Tool(_LIMITED | _READ | {"rate_limit": f"{RATE}/s"}),
+    "invoice": Tool(_LIMITED | {"per": {"context.tenant": {"max_concurrency": 2}}}, work_s=(0.1, 0.4)),
+    "text": Tool(_LIMITED | {"per": {"context.tenant": {"rate_limit": "3/s"}}}),
 }
 
 
@@ -51,9 +55,10 @@ class Limit:
     tool: str
     capacity: int
     is_rate: bool = False
+    tenant: str = ""
 
     def covers(self, attempt):
-        return attempt.tool == self.tool
+        return attempt.tool == self.tool and tenant_of(attempt.order) == self.tenant
 
 
 LIMITS = [
@@ -62,6 +67,8 @@ LIMITS = [
     Limit("mail", RATE, is_rate=True),
     Limit("search", SLOTS),
     Limit("geocode", RATE, is_rate=True),
+    *(Limit("invoice", 2, tenant=tenant) for tenant in ("north", "south")),
+    *(Limit("text", 3, is_rate=True, tenant=tenant) for tenant in ("north", "south")),
 ]
 
 

@@ -31,7 +31,7 @@ class Workload:
     def burst(self, limit):
         """More calls than a limit has room for, even on one worker. Their caller often gives up early."""
         keyed = TOOLS[limit.tool].is_write
-        calls = [self._call(limit.tool, keyed=keyed) for _ in range(limit.capacity + 3)]
+        calls = [self._call(limit.tool, keyed=keyed, tenant=limit.tenant) for _ in range(limit.capacity + 3)]
         return self._job(calls, impatience=0.1 if limit.is_rate else 0.4)
 
     def for_client(self):
@@ -55,6 +55,6 @@ class Workload:
         self._recent.append(self._call("charge"))
         return self._recent[-1]
 
-    def _call(self, name, keyed=True):
-        order = str(next(self._orders))
+    def _call(self, name, keyed=True, tenant=""):
+        order = f"{tenant}:{next(self._orders)}" if tenant else str(next(self._orders))
         return {"name": name, "arguments": {"order": order}} | ({"idempotency_key": order} if keyed else {})
