@@ -1,10 +1,14 @@
 """Passwords, TLS, and the warning about a Redis that evicts."""
 
+import socket
+import tempfile
+
 import pytest
 from structlog.testing import capture_logs
 
 from callgate.config import ConfigError, load_config
 from callgate.store import Store
+from callgate.store.causes import describe
 from tests.faults.checks import NOT_RUN, fate, fates
 from tests.support.gateways import call
 from tests.support.system import eventually
@@ -25,8 +29,12 @@ async def test_a_password_and_tls(start_on, guarded):
 
 @pytest.mark.parametrize(
     ("right", "wrong", "cause"),
-    [("word%401", "word-2", "AuthenticationError"), ("ssl_ca_certs", "client_name", "ConnectionError")],
-    ids=["a wrong password", "an unknown certificate"],
+    [
+        ("word%401", "word-2", "AuthenticationError"),
+        ("ssl_ca_certs", "client_name", "ConnectionError: certificate verify failed: self-signed certificate"),
+        ("127.0.0.1", "localhost", "ConnectionError: certificate verify failed: Hostname mismatch"),
+    ],
+    ids=["a wrong password", "an unknown certificate", "a name that is not the certificate's"],
 )
 async def test_a_refused_connection_is_an_outage_and_shows_no_secret(start_on, guarded, capfd, right, wrong, cause):
     guarded.url = guarded.url.replace(right, wrong)
@@ -35,6 +43,33 @@ async def test_a_refused_connection_is_an_outage_and_shows_no_secret(start_on, g
     logged = capfd.readouterr().err
     assert cause in logged
     assert "word" not in logged
+
+
+@pytest.mark.parametrize("kind", ["cluster", "sentinel"])
+async def test_an_unknown_certificate_is_also_named_while_the_primary_is_looked_for(start_on, guarded, kind):
+    guarded.url = guarded.url.partition("?")[0]
+    sentinel = {"service": "main", "nodes": [f"127.0.0.1:{guarded.port}"]}
+    gateway = await start_on(guarded, **{"redis_cluster": True} if kind == "cluster" else {"redis_sentinel": sentinel})
+    assert "certificate verify failed: self-signed certificate" in gateway.parts.store.problem
+
+
+async def test_a_closed_port_is_named(start_on, redis):
+    redis.kill()
+    assert (await start_on(redis)).parts.store.problem == "ConnectionError: Connection refused"
+
+
+def test_a_host_name_that_does_not_resolve_is_named():
+    error = socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+    assert describe(error) == "ConnectionError: the host name cannot be resolved (Name or service not known)"
+
+
+async def test_a_unix_socket_and_a_database(start_on, stack):
+    folder = stack.enter_context(tempfile.TemporaryDirectory())  # a socket's path must be short
+    redis = stack.enter_context(Node(folder, f"unixsocket {folder}/socket"))
+    redis.url = f"unix://{folder}/socket?db=3"
+    gateway = await start_on(redis)
+    assert [fate(await gateway.one(WRITE)) for _ in range(2)] == ["ran", "replayed"]
+    assert list(redis.client.info("keyspace")) == ["db3"]
 
 
 async def test_a_refusal_by_redis_is_named(start_on, redis):
@@ -59,6 +94,7 @@ async def test_a_user_that_may_not_publish_only_loses_signals(start_on, redis, b
 @pytest.mark.parametrize(("policy", "warnings"), [("noeviction", 0), ("volatile-lru", 1), ("allkeys-lfu", 1)])
 async def test_start_up_warns_of_an_evicting_policy(stack, redis, policy, warnings):
     redis.client.config_set("maxmemory-policy", policy)
+    redis.client.execute_command("ACL", "SETUSER", "default", "-config")
     store = Store(load_config({"redis_url": redis.url}))
     stack.push_async_callback(store.close)
     with capture_logs() as logs:

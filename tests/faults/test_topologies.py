@@ -5,11 +5,13 @@ import signal
 
 import pytest
 
+from callgate.config import ConfigError
 from callgate.store.records import claim_keys
 from tests.faults.checks import NOT_RUN, cancel, fate, fates, recovered, stored
+from tests.faults.filling import fill
 from tests.support.gateways import call
 from tests.support.system import eventually
-from tests.support.topologies import Cluster, Secrets, SentinelGroup
+from tests.support.topologies import Cluster, Secrets, SentinelGroup, start_sharded_endpoint
 
 TOOLS = {"read": {"read_only": True}, "write": {}, "edit": {"resource": "file", "rate_limit": "100/s"}}
 WRITES = [call(f"write-{n}", key=f"key-{n}") for n in range(30)]
@@ -121,3 +123,37 @@ async def test_a_hung_node_of_a_cluster_holds_up_only_its_own_keys(stack, tmp_pa
             assert fates(await gateway.results(*writes)) == expected
         hung.process.send_signal(signal.SIGCONT)
         await recovered(gateway)
+
+
+async def test_one_endpoint_in_front_of_shards_works(stack, tmp_path, start_on, backend):
+    endpoint = await start_sharded_endpoint(stack, tmp_path)
+    gateway = await start_on(endpoint, backends=backend.config(TOOLS))
+    calls = [*WRITES, call("edit", "edit", key="e")]
+    for expected in ("ran", "replayed"):
+        batch = await gateway.batch(*calls)
+        assert set(map(fate, batch["results"])) == {expected}
+    assert await stored(gateway, batch["batch_id"]) == batch
+    assert gateway.parts.store.errors == 0
+
+
+async def test_start_up_says_when_redis_cluster_is_missing_or_too_much(stack, tmp_path, start_on, redis):
+    cluster = await stack.enter_async_context(Cluster(tmp_path))
+    for node in cluster.nodes:
+        with pytest.raises(ConfigError, match="a node of a cluster. Set `redis_cluster: true`"):
+            await start_on(node)
+    with pytest.raises(ConfigError, match="not a cluster. Remove `redis_cluster`"):
+        await start_on(redis, redis_cluster=True)
+
+
+async def test_each_node_of_a_cluster_is_nearly_full_by_itself(stack, tmp_path, start_two_on):
+    cluster = await stack.enter_async_context(Cluster(tmp_path, down_after_ms=60_000))
+    gateway, _ = await start_two_on(cluster)
+    crowded, context = cluster.primaries[1], gateway.parts.store.context
+    await fill(crowded, 0.85, gateway)
+    reads = [call(f"read-{n}", "read", key=f"key-{n}") for n in range(30)]
+    await gateway.results(*reads)
+    await recovered(gateway)
+    for result in (await gateway.results(*reads)).values():
+        is_crowded = cluster.owner_of(claim_keys(context, result["key_digest"])[0]) is crowded
+        assert fate(result) == ("ran" if is_crowded else "replayed")
+    assert set(fates(await gateway.results(*WRITES)).values()) == {"ran"}

@@ -1,7 +1,10 @@
-"""A loopback proxy in front of Redis, which can hold back or lose a chosen command or its reply."""
+"""A loopback proxy in front of Redis, which can hold back or lose a chosen command or its reply, or be a slow link."""
 
 import asyncio
 import contextlib
+import time
+
+_PACKET_BYTES = 64 * 1024
 
 
 class Trap:
@@ -106,8 +109,46 @@ class RedisProxy:
         gateway.close()
 
 
-async def _read(stream):
+class SlowLink:
+    """All connections share this many bits a second in each direction, and take turns packet by packet."""
+
+    def __init__(self, port, bits_per_s):
+        self.bytes_sent = 0
+        """Towards Redis."""
+        self._port = port
+        self._bytes_per_s = bits_per_s / 8
+        self._free_at = {"up": 0, "down": 0}
+        self._tasks = set()
+
+    async def __aenter__(self):
+        self._server = await asyncio.start_server(self._serve, "127.0.0.1", 0)
+        self.url = f"redis://127.0.0.1:{self._server.sockets[0].getsockname()[1]}/0"
+        return self
+
+    async def __aexit__(self, *_):
+        self._server.close()
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def _serve(self, commands, gateway):
+        self._tasks.add(asyncio.current_task())
+        with contextlib.suppress(OSError, asyncio.CancelledError), contextlib.closing(gateway):
+            replies, redis = await asyncio.open_connection("127.0.0.1", self._port)
+            await asyncio.gather(self._pass(commands, redis, "up"), self._pass(replies, gateway, "down"))
+
+    async def _pass(self, source, target, direction):
+        with contextlib.closing(target):
+            while data := await _read(source, _PACKET_BYTES):
+                self.bytes_sent += len(data) * (direction == "up")
+                now = time.monotonic()
+                self._free_at[direction] = max(now, self._free_at[direction]) + len(data) / self._bytes_per_s
+                await asyncio.sleep(self._free_at[direction] - now)
+                target.write(data)
+
+
+async def _read(stream, size=1024 * 1024):
     try:
-        return await stream.read(1024 * 1024)
+        return await stream.read(size)
     except OSError:
         return b""

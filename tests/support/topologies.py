@@ -59,6 +59,14 @@ class Node(RedisServer):
         self._command = [program("redis-server"), str(path), *(["--sentinel"] if is_sentinel else [])]
 
 
+async def start_sharded_endpoint(stack, folder):
+    """One address with all the slots, which refuses a command that spans two, as a proxy in front of shards does."""
+    node = stack.enter_context(Node(folder, "cluster-enabled yes", f"cluster-port {free_port()}"))
+    _cluster(node, "ADDSLOTSRANGE", 0, _SLOTS - 1)
+    await eventually(lambda: b"cluster_state:ok" in _cluster(node, "INFO"))
+    return node
+
+
 class _Topology:
     def __init__(self, folder, *, secrets=None, down_after_ms=2000):
         self._folder = folder
