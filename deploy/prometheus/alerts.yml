@@ -23,6 +23,21 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} cannot use Redis, and refuses keyed writes."
 
+      # A large read is also left out below 80%, if storing it would take Redis past that.
+      - alert: CallgateStoreNearlyFull
+        expr: max(callgate_store_memory_used_ratio) > 0.8 or sum(increase(callgate_store_skipped_total[5m])) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: Redis is nearly full, so batches and the results of reads are not stored.
+
+      - alert: CallgateOutcomesWaiting
+        expr: sum by (instance) (callgate_store_waiting_outcomes) > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} holds outcomes that Redis has not taken. They are lost if it stops."
+
       - alert: CallgateUncertainWrite
         expr: sum by (tool) (increase(callgate_uncertain_writes_total[15m])) > 0
         labels: {severity: warning}

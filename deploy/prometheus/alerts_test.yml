@@ -34,6 +34,33 @@ tests:
           - exp_labels: {severity: critical, instance: a}
             exp_annotations: {summary: "a cannot use Redis, and refuses keyed writes."}
 
+  - name: Redis fills up, is given room, and then has none for a large read
+    interval: 1m
+    input_series:
+      - {series: 'callgate_store_memory_used_ratio{instance="a"}', values: 0.5x4 0.9x4 0.7x20}
+      - {series: 'callgate_store_skipped_total{instance="a"}', values: 0x19 1x10}
+    alert_rule_test:
+      - {eval_time: 4m, alertname: CallgateStoreNearlyFull}
+      - eval_time: 8m
+        alertname: CallgateStoreNearlyFull
+        exp_alerts: &nearly_full
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: "Redis is nearly full, so batches and the results of reads are not stored."}
+      - {eval_time: 15m, alertname: CallgateStoreNearlyFull}
+      - {eval_time: 22m, alertname: CallgateStoreNearlyFull, exp_alerts: *nearly_full}
+
+  - name: an outcome that goes on waiting for Redis
+    interval: 1m
+    input_series:
+      - {series: 'callgate_store_waiting_outcomes{instance="a"}', values: 1x5}
+      - {series: 'callgate_store_waiting_outcomes{instance="b"}', values: 0 0 0 9 0}
+    alert_rule_test:
+      - eval_time: 3m
+        alertname: CallgateOutcomesWaiting
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a}
+            exp_annotations: {summary: a holds outcomes that Redis has not taken. They are lost if it stops.}
+
   - name: a single uncertain write, for a while
     interval: 1m
     input_series:

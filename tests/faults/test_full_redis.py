@@ -116,7 +116,7 @@ async def test_a_batch_whose_events_are_not_stored_gives_no_ids_and_is_then_gone
     backend.release()
     assert fates(await stream.rest()) == {"quick": "ran", "slow": "ran"}
     assert not any(event.id for event in stream.events)
-    assert await followed.rest() == {}
+    assert b"event:" not in await followed.response.aread()
     assert (await other.http.get(f"/v1/batches/{stream.batch_id}/events")).status_code == 404
     assert await other.metric("callgate_uncertain_writes_total") == 0
 
@@ -128,7 +128,9 @@ async def test_such_a_batch_can_be_cancelled_and_then_invites_no_resend(start_tw
     await backend.reached()
     assert (await cancel(other, stream.batch_id)).status_code == 202
     assert fate((await stream.rest())["b"]) == ("cancelled", False)
-    assert (await stored(other, stream.batch_id))["error"]["kind"] == "cancelled"
+    resumed = await other.follow(stream.batch_id)
+    assert {fate(result)[0] for result in (await resumed.rest()).values()} == {"cancelled"}
+    assert "error" not in resumed.done
     assert backend.tags == ["a"]
 
 

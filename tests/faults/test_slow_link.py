@@ -1,7 +1,6 @@
 """Large records over a slow link to Redis."""
 
 import asyncio
-import itertools
 import signal
 
 import pytest
@@ -18,11 +17,9 @@ def large_writes(count, size):
 async def small_writes_during(work, gateway):
     """The fates of the small writes that were made, one after another, before `work` was over."""
     work, fates_seen = asyncio.ensure_future(work), []
-    for n in itertools.count():
-        result = await gateway.one(call("small", key=f"small-{id(work)}-{n}"))
-        if work.done():
-            return fates_seen
-        fates_seen.append(fate(result))
+    while not work.done():
+        fates_seen.append(fate(await gateway.one(call("small", key=f"small-{len(fates_seen)}"))))
+    return fates_seen
 
 
 @pytest.mark.parametrize(

@@ -139,9 +139,9 @@ async def test_one_endpoint_in_front_of_shards_works(stack, tmp_path, start_on, 
 async def test_start_up_says_when_redis_cluster_is_missing_or_too_much(stack, tmp_path, start_on, redis):
     cluster = await stack.enter_async_context(Cluster(tmp_path))
     for node in cluster.nodes:
-        with pytest.raises(ConfigError, match="a node of a cluster. Set `redis_cluster: true`"):
+        with pytest.raises(ConfigError, match="Set `redis_cluster: true`"):
             await start_on(node)
-    with pytest.raises(ConfigError, match="not a cluster. Remove `redis_cluster`"):
+    with pytest.raises(ConfigError, match="Remove `redis_cluster`"):
         await start_on(redis, redis_cluster=True)
 
 

@@ -16,6 +16,9 @@ Address = tuple[str, int] | str
 """A host and a port, or the path of a Unix socket."""
 Command = tuple[Any, ...]
 
+_MAX_BYTES_TO_REUSE = 1024 * 1024
+"""Redis keeps a buffer as large as a connection's last command, and that counts towards `maxmemory`."""
+
 
 @dataclass(slots=True)
 class Progress:
@@ -43,7 +46,7 @@ class Connection(asyncio.Protocol):
         self._replies: list[Any] = []
         self._expected = 0
         self._answer: asyncio.Future[list[Any]] | None = None
-        self._is_ready = False
+        self._is_ready = self._is_spent = False
 
     @classmethod
     async def open(cls, address: Address, settings: Any, idle: list["Connection"], progress: Progress) -> Self:
@@ -70,7 +73,8 @@ class Connection(asyncio.Protocol):
         """One reply for each command. A refusal is a `hiredis.ReplyError` among them."""
         if not self.is_open:
             raise ConnectionError("Redis closed the connection")
-        self._transport.write(b"".join(map(hiredis.pack_command, commands)))
+        self._transport.write(data := b"".join(map(hiredis.pack_command, commands)))
+        self._is_spent = len(data) > _MAX_BYTES_TO_REUSE
         self._expected, self._progress, progress.connection = len(commands), progress, self
         self._answer = asyncio.get_running_loop().create_future()
         return self._answer
@@ -97,7 +101,9 @@ class Connection(asyncio.Protocol):
             return
         if len(self._replies) >= self._expected:
             replies, self._replies, self._answer, self._progress.connection = self._replies, [], None, None
-            if self._is_ready:
+            if self._is_spent:
+                self.close()
+            elif self._is_ready:
                 self._idle.append(self)
             if not answer.done():
                 answer.set_result(replies)

@@ -36,7 +36,7 @@ class Metrics(Observer, Collector):
         self._memory, self._cut_offs_seen = memory, 0
         self._meters: dict[str | None, _ToolMeters] = {}
         self._client_series: dict[tuple[str, str], Counter] = {}
-        self._store_errors_seen, self._crashes_seen = 0, tasks.crashes.total()
+        self._store_errors_seen, self._skipped_seen, self._crashes_seen = 0, 0, tasks.crashes.total()
         own = self._exposed = CollectorRegistry()
 
         def counter(name: str, text: str, *labels: str) -> Counter:
@@ -45,7 +45,7 @@ class Metrics(Observer, Collector):
         def histogram(name: str, text: str) -> Histogram:
             return Histogram(name, text, ["tool"], "callgate", registry=own, buckets=_SECONDS)
 
-        def gauge(name: str, text: str, over_workers: Literal["livesum", "livemin"], *labels: str) -> Gauge:
+        def gauge(name: str, text: str, over_workers: Literal["livesum", "livemin", "livemax"], *labels: str) -> Gauge:
             return Gauge(name, text, labels, "callgate", registry=own, multiprocess_mode=over_workers)
 
         self.calls = counter("calls", "Answered calls, by `ok` or the error's kind.", "tool", "outcome")
@@ -60,6 +60,9 @@ class Metrics(Observer, Collector):
         self._resolutions = counter("resolutions", "Keys that an admin resolved or freed.", "tool", "outcome")
         self._batches = counter("batches", "Batches, turns and MCP calls taken.")
         self._store_errors = counter("store_errors", "Operations on Redis that failed.")
+        self._skipped = counter("store_skipped", "Batches and reads' results that a nearly full Redis did not get.")
+        self._store_used = gauge("store_memory_used_ratio", "The share of maxmemory that Redis uses.", "livemax")
+        self._waiting = gauge("store_waiting_outcomes", "Changes to keys that wait for Redis, or for room.", "livesum")
         self._crashes = counter("crashes", "Unexpected exceptions in the gateway's own code.")
         self._open = gauge("open_calls", "Calls not yet answered, and attempts that outlived theirs.", "livesum")
         self._buffered = gauge("buffered_bytes", "Memory held for callers, as max_buffered_bytes counts.", "livesum")
@@ -142,6 +145,10 @@ class Metrics(Observer, Collector):
         self._cut_offs_seen = self._memory.cut_offs
         for name, backend in self._registry.backends.items():
             self._up.labels(name).set(not backend.problem)
+        self._store_used.set(self._store.used_share)
+        self._waiting.set(len(self._store.context.outcomes))
+        self._skipped.inc(self._store.skipped - self._skipped_seen)
+        self._skipped_seen = self._store.skipped
         self._store_errors.inc(self._store.errors - self._store_errors_seen)
         self._crashes.inc(tasks.crashes.total() - self._crashes_seen)
         self._store_errors_seen, self._crashes_seen = self._store.errors, tasks.crashes.total()
