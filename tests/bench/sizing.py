@@ -8,23 +8,33 @@ import gc
 import json
 import tempfile
 import tracemalloc
+from functools import partial
+from pathlib import Path
+
+import structlog
 
 from tests.bench.report import heading, show
 from tests.support.backend import Backend
 from tests.support.gateways import LocalGateway, call
-from tests.support.redis_server import RedisServer
+from tests.support.topologies import Node
 
 RESULT_BYTES = (50, 1000)
 BATCH = 8
+_SHIPPED = Path(__file__).parents[2] / "deploy/redis.conf"
 _GIGABYTE = 1024**3
 _LIFETIMES_S = {"key": 24 * 3600, "batch": 300}
 
 
 def main():
-    for name, measure in (("Redis", on_redis), ("the embedded store", embedded)):
+    stores = {
+        "Redis with deploy/redis.conf": partial(on_redis, _SHIPPED.read_text().splitlines()),
+        "Redis with its defaults": partial(on_redis, []),
+        "the embedded store": embedded,
+    }
+    for name, measure_on in stores.items():
         heading(f"Memory for each keyed write in {name}, in batches of {BATCH}")
         for size in RESULT_BYTES:
-            taken = asyncio.run(measure(size))
+            taken = asyncio.run(measure_on(size))
             for kind, amount in taken.items():
                 show(f"Result of {size:,} bytes: {kind}", f"{amount:,.0f} B")
             for rate in (10, 100):
@@ -41,12 +51,12 @@ def lasts(taken, rate):
     return f"levels off at {(for_batches + taken['key'] * rate * _LIFETIMES_S['key']) / _GIGABYTE:.0%}"
 
 
-async def on_redis(size):
-    with tempfile.TemporaryDirectory() as folder, RedisServer(folder) as redis:
+async def on_redis(lines, size):
+    with tempfile.TemporaryDirectory() as folder, Node(folder, *lines) as redis:
 
         def used():
             info = redis.client.info("memory")
-            return info["used_memory"] - info["mem_clients_normal"]
+            return info["used_memory"] - info["mem_clients_normal"] - info["mem_not_counted_for_evict"]
 
         return await measure(size, 4000, used, redis_url=redis.url)
 
@@ -65,6 +75,7 @@ async def embedded(size):
 async def measure(size, count, used, before_writing=lambda: None, **settings):
     script = {"body": json.dumps("x" * (size - 2))}
     async with Backend() as backend, LocalGateway({"backends": backend.config(), **settings}) as gateway:
+        structlog.configure(wrapper_class=structlog.make_filtering_bound_logger("warning"))
         before_writing()
         for first in range(0, count, BATCH):
             tags = [f"order-{n}" for n in range(first, first + BATCH)]
@@ -74,5 +85,4 @@ async def measure(size, count, used, before_writing=lambda: None, **settings):
             before = used()
             await raw.delete(*await raw.keys(f"callgate:{kind}:*"))
             taken[kind] = (before - used()) / count
-        print({k.split(b":")[1] for k in await raw.keys()})
         return taken

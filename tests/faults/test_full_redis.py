@@ -31,8 +31,7 @@ async def check_limit_is_shared(first, second, backend):
 
 
 @pytest.mark.parametrize("may_ask", [True, False], ids=["with INFO", "without INFO"])
-async def test_only_the_outcome_that_does_not_fit_waits(start_two, redis, backend, may_ask, monkeypatch):
-    monkeypatch.setattr("callgate.store.headroom._BLIND_WAIT_S", 1)
+async def test_only_the_outcome_that_does_not_fit_waits(start_two, redis, backend, may_ask):
     redis.client.execute_command("ACL", "SETUSER", "gate", "on", "nopass", "~*", "&*", "+@all", "-config")
     redis.client.execute_command("ACL", "SETUSER", "gate", "+info" if may_ask else "-info")
     redis.url = redis.url.replace("//", "//gate:any@")
@@ -40,7 +39,7 @@ async def test_only_the_outcome_that_does_not_fit_waits(start_two, redis, backen
     await fill(redis, 0.93)
     large, small = call("large", "write", LARGE, key="large"), call("small", key="small")
     assert fate(await gateway.one(large)) == "ran"
-    assert len(gateway.parts.store.context.outcomes) == 1
+    assert await gateway.metric("callgate_store_waiting_outcomes") == 1
 
     duplicate = await other.stream(large)
     assert [fate(await gateway.one(small)) for _ in range(2)] == ["ran", "replayed"]

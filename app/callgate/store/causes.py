@@ -32,7 +32,7 @@ def describe(error: BaseException) -> str:
         return f"ConnectionError: {found[0].strip(' .')}. Check the host and `ssl_ca_certs` in `redis_url`"
     if _BAD_CREDENTIALS.search(text):
         return "AuthenticationError: Redis refused the credentials"
-    if "Cluster mode is not enabled" in text:
+    if "cluster support disabled" in text:
         return IS_NO_CLUSTER
     if isinstance(error, hiredis.ReplyError | ResponseError):
         if text.startswith("ReplyError MOVED"):

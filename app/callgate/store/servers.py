@@ -190,9 +190,24 @@ class Cluster(Server):
         return node.host, int(node.port)
 
     async def _discover(self) -> None:
-        await self._client.nodes_manager.initialize()
+        try:
+            await self._client.nodes_manager.initialize()
+        except RedisClusterException:
+            if self._address is None:
+                await self._check_first_node()
+            raise
         node = self._client.get_default_node()
         self._address = node.host, int(node.port)
+
+    async def _check_first_node(self) -> None:
+        """Raises what is wrong with the node in the URL, which the library's own error does not reliably say."""
+        address, progress = (self._settings.host, self._settings.port), Progress()
+        try:
+            (reply,) = await self._ask(address, [("CLUSTER", "INFO")], progress)
+        finally:
+            progress.give_up()
+        if isinstance(reply, hiredis.ReplyError):
+            raise reply
 
 
 def tag_of(key: str) -> str:
