@@ -1,9 +1,9 @@
 -- A limit is a sorted set of tokens, each scored with the time at which its place is free again: the end of its lease
 -- for a slot or a resource, the end of its window for a rate. The format's version is in the key's name.
 --
--- Beside it, while it is contended, is a hash of the workers that wait for it, each with its number in the queue.
--- Free places go to those workers in that order. Otherwise the worker that frees a place, which hears of it first,
--- would always take it again. The field `offered` says since when a place has been kept for the first of them.
+-- Beside it, while it is contended, is a hash of the workers that wait for it. Free places go to the workers that have
+-- waited longest. Otherwise the worker that frees a place, which hears of it first, would always take it again.
+-- A worker's value is the time since which it waits and, once a place is being kept for it, the time of that offer.
 
 local OFFER_MS = 250 -- a worker that has not come for its place by then is taken to be gone
 
@@ -12,81 +12,88 @@ local function hold(key, token, ms)
   keep_at_least(key, ms)
 end
 
--- Returns the workers that are ahead of this one, the number that it has or would get, `offered`, and whether
--- any worker waits at all.
-local function place_in_queue(waiters_key, worker)
-  local fields, numbers, last, offered = redis.call('HGETALL', waiters_key), {}, 0, nil
+-- Returns the other workers that wait, from first to last, and since when this one does, if it does.
+local function read_waiters(waiters_key, worker)
+  local fields, others, own_since = redis.call('HGETALL', waiters_key), {}, nil
   for i = 1, #fields, 2 do
-    if fields[i] == 'offered' then
-      offered = tonumber(fields[i + 1])
+    local since, offered = string.match(fields[i + 1], '(%d+) ?(%d*)')
+    if fields[i] == worker then
+      own_since = tonumber(since)
     else
-      numbers[fields[i]] = tonumber(fields[i + 1])
-      last = math.max(last, numbers[fields[i]])
+      others[#others + 1] = { name = fields[i], since = tonumber(since), offered = tonumber(offered) }
     end
   end
-  local ahead, own = {}, numbers[worker] or last + 1
-  for other, number in pairs(numbers) do
-    if number < own then
-      ahead[#ahead + 1] = other
-    end
-  end
-  table.sort(ahead, function(one, other) return numbers[one] < numbers[other] end)
-  return ahead, own, offered, #fields > 0
+  table.sort(others, function(one, other) return one.since < other.since end)
+  return others, own_since
 end
 
--- Returns how long this worker must wait at most or, if it need not, nil, the room that it would leave, and
--- whether any worker waits.
-local function wait_for_room(key, waiters_key, worker, capacity)
-  local left = capacity - redis.call('ZCARD', key)
-  local ahead, number, offered, is_contended = place_in_queue(waiters_key, worker)
-  local wait_ms
-  if left > #ahead then
-    return nil, left - #ahead - 1, is_contended
-  elseif left <= 0 then
-    wait_ms = redis.call('ZRANGE', key, math.abs(left), math.abs(left), 'WITHSCORES')[2] - now
-    redis.call('HDEL', waiters_key, 'offered')
-  elseif not offered then
-    wait_ms = OFFER_MS
-    redis.call('HSET', waiters_key, 'offered', now)
+-- Keeps a free place for each worker that has waited since before `since`, and drops those whose offer has run out.
+-- Returns the number of places that are left, and how soon the first offer runs out.
+local function offer_places(key, waiters_key, others, since, free)
+  local wait_ms, is_news = OFFER_MS, false
+  for _, other in ipairs(others) do
+    if free == 0 or other.since >= since then
+      break
+    elseif not other.offered then
+      redis.call('HSET', waiters_key, other.name, string.format('%d %d', other.since, now))
+      free, is_news = free - 1, true
+    elseif now < other.offered + OFFER_MS then
+      free, wait_ms = free - 1, math.min(wait_ms, other.offered + OFFER_MS - now)
+    else
+      redis.call('HDEL', waiters_key, other.name)
+    end
+  end
+  if is_news then
     signal(key)
-  elseif now < offered + OFFER_MS then
-    wait_ms = offered + OFFER_MS - now
-  else
-    redis.call('HDEL', waiters_key, 'offered', unpack(ahead, 1, left))
-    return wait_for_room(key, waiters_key, worker, capacity)
   end
-  redis.call('HSET', waiters_key, worker, number)
-  keep_at_least(waiters_key, wait_ms + 4 * OFFER_MS)
-  return wait_ms
+  return free, wait_ms
 end
 
-local function leave_queue(waiters_key, worker)
-  local was_waiting = redis.call('HDEL', waiters_key, worker) == 1
-  if was_waiting then
-    redis.call('HDEL', waiters_key, 'offered')
+-- Returns the number of places that a worker which has waited since `since` may take and, if that is none, how long
+-- it must wait at most.
+local function room_for(key, waiters_key, others, since, capacity)
+  local free = capacity - redis.call('ZCARD', key)
+  if free > 0 then
+    return offer_places(key, waiters_key, others, since, free)
   end
-  return was_waiting
+  return 0, redis.call('ZRANGE', key, math.abs(free), math.abs(free), 'WITHSCORES')[2] - now
+end
+
+-- A worker keeps its position if it has one. A newcomer goes last, also within one millisecond.
+local function join_waiters(waiters_key, worker, others, own_since, wait_ms)
+  local last = others[#others]
+  local since = own_since or math.max(now, last and last.since + 1 or 0)
+  redis.call('HSET', waiters_key, worker, string.format('%d', since))
+  keep_at_least(waiters_key, wait_ms + 4 * OFFER_MS)
 end
 
 -- All or nothing. Each limit has two keys (itself and its waiters) and two arguments (its capacity, and how long a
 -- place is held). Returns 0 and the least room left, or the number of a full limit and the longest wait for it.
+--
+-- A worker's longest wait for any of these limits counts at all of them. Otherwise two workers that need the same two
+-- limits could each be first at one, and wait for each other.
 function op.limits_take(keys, token, worker, ...)
-  local terms, least_room, contended = { ... }, math.huge, {}
+  local terms, others, own_since, since, least_room = { ... }, {}, {}, math.huge, math.huge
   for i = 1, #keys, 2 do
     redis.call('ZREMRANGEBYSCORE', keys[i], '-inf', now)
     if redis.call('ZSCORE', keys[i], token) then -- this command has arrived before
       return { 0, 0 }
     end
-    local wait_ms, room, is_contended = wait_for_room(keys[i], keys[i + 1], worker, terms[i])
-    if wait_ms then
+    others[i], own_since[i] = read_waiters(keys[i + 1], worker)
+    since = math.min(since, own_since[i] or since)
+  end
+  for i = 1, #keys, 2 do
+    local room, wait_ms = room_for(keys[i], keys[i + 1], others[i], since, terms[i])
+    if room == 0 then
+      join_waiters(keys[i + 1], worker, others[i], own_since[i], wait_ms)
       return { (i + 1) / 2, wait_ms }
     end
-    least_room, contended[i] = math.min(least_room, room), is_contended
+    least_room = math.min(least_room, room - 1)
   end
   for i = 1, #keys, 2 do
     hold(keys[i], token, terms[i + 1])
-    if contended[i] then
-      leave_queue(keys[i + 1], worker)
+    if own_since[i] then
+      redis.call('HDEL', keys[i + 1], worker)
     end
   end
   return { 0, least_room }
@@ -116,7 +123,7 @@ function op.limits_release(keys, token, ...)
 end
 
 function op.limits_leave(keys, worker)
-  if leave_queue(keys[2], worker) and redis.call('EXISTS', keys[2]) == 1 then
+  if redis.call('HDEL', keys[2], worker) == 1 and redis.call('EXISTS', keys[2]) == 1 then
     signal(keys[1])
   end
   return 1
