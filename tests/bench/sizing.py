@@ -11,8 +11,6 @@ import tracemalloc
 from functools import partial
 from pathlib import Path
 
-import structlog
-
 from tests.bench.report import heading, show
 from tests.support.backend import Backend
 from tests.support.gateways import LocalGateway, call
@@ -74,8 +72,8 @@ async def embedded(size):
 
 async def measure(size, count, used, before_writing=lambda: None, **settings):
     script = {"body": json.dumps("x" * (size - 2))}
+    settings["log_level"] = "warning"
     async with Backend() as backend, LocalGateway({"backends": backend.config(), **settings}) as gateway:
-        structlog.configure(wrapper_class=structlog.make_filtering_bound_logger("warning"))
         before_writing()
         for first in range(0, count, BATCH):
             tags = [f"order-{n}" for n in range(first, first + BATCH)]

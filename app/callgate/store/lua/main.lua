@@ -3,6 +3,7 @@
 -- Once the reply is large the rest is left undone, and the worker sends that again.
 
 local MAX_REPLY = tonumber(ARGV[2])
+local MAX_SMALL_REPLY = 64 * 1024 -- that of the round trips which carry only small operations
 local MAX_SERVED = 8 * 1024 * 1024
 local MAX_ON_FULL_REDIS = 32 * 1024
 
@@ -15,22 +16,34 @@ local function text_of(failure)
   return type(failure) == 'table' and failure.err or tostring(failure)
 end
 
--- A full Redis takes no new records. But what has begun must be able to end, and limits must hold. So a small change
--- to a record that exists goes through, as do limits and breakers, whose size is bounded.
-local function may_run_on_full_redis(name, keys, first_arg, last_arg)
+local function is_large(first_arg, last_arg)
   local size = 0
   for i = first_arg, last_arg do
     size = size + #ARGV[i]
   end
+  return size > MAX_ON_FULL_REDIS
+end
+
+-- A full Redis takes no new records. But what has begun must be able to end, and limits must hold. So a small change
+-- to a record that exists goes through, as do limits and breakers, whose size is bounded.
+local function may_run_on_full_redis(name, keys)
   local is_bounded = name == 'probe' or string.find(name, '^limits_') or string.find(name, '^breaker_')
-  return size <= MAX_ON_FULL_REDIS and (is_bounded or redis.call('EXISTS', keys[1]) == 1)
+  return is_bounded or redis.call('EXISTS', keys[1]) == 1
 end
 
 -- Redis refuses for lack of memory only a script's first write, so an operation that it refused has changed nothing.
 -- After a write that needs no memory, such as deleting a key that is not there, it lets the script go on.
 local function run(name, keys, first_arg, last_arg)
+  if MAX_REPLY > MAX_SMALL_REPLY and is_large(first_arg, last_arg) then
+    -- Its own first write might need no memory. This one changes nothing, but a full Redis refuses it.
+    local ok, refusal = pcall(redis.call, 'SET', keys[1] .. ':none', '', 'XX')
+    if not ok then
+      return ok, refusal
+    end
+    return pcall(op[name], keys, unpack(ARGV, first_arg, last_arg))
+  end
   local ok, reply = pcall(op[name], keys, unpack(ARGV, first_arg, last_arg))
-  if not ok and string.find(text_of(reply), 'OOM ') and may_run_on_full_redis(name, keys, first_arg, last_arg) then
+  if not ok and string.find(text_of(reply), 'OOM ') and may_run_on_full_redis(name, keys) then
     redis.call('DEL', keys[1] .. ':none')
     return pcall(op[name], keys, unpack(ARGV, first_arg, last_arg))
   end
