@@ -24,7 +24,8 @@ def is_reference(value: Any, ids: Container[str]) -> bool:
 
 
 def referred_to(value: Any, ids: Container[str]) -> Iterator[str]:
-    pending = [value]
+    # Writing the value out is much quicker than walking it, and most arguments hold no reference.
+    pending = [value] if b'"$result"' in jsonio.dumps(value) else []
     while pending:
         value = pending.pop()
         if isinstance(value, list):
