@@ -59,6 +59,12 @@ CASES = {  # the schema of the one argument, and what makes a valid and an inval
     "A long list where it must be short": ({"oneOf": [ITEMS, {"maxItems": 1}]}, lambda: many(ROW), lambda: many([])),
     "A long string against a pattern": ({"pattern": "^a*$"}, lambda: "a" * SIZE, lambda: "a" * SIZE + "b"),
     "Numbers as text, and one word": (INTEGERS, lambda: many(111), lambda: [*many("1"), "one"]),
+    "Numbers as text, the last too large": (
+        {"items": {"type": "integer", "maximum": 200}},
+        lambda: many(111),
+        lambda: [*many("1"), "300"],
+    ),
+    "Rows as text, and one empty": (ITEMS, lambda: many(ROW), lambda: [*many(dict.fromkeys(ROW, "1")), {}]),
     "One bad item, 50 levels down": (NODE, lambda: nested(many(ROW)), lambda: nested([*many(ROW), {}])),
 }
 

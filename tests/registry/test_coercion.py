@@ -80,7 +80,7 @@ def test_a_refused_value_with_one_reading_is_converted(schema, sent, converted):
         ({"oneOf": [kind("a", n=STRING), kind("b", n=INTEGER)]}, {"kind": "a", "n": "1"}),
         ({"anyOf": [kind("a", m=INTEGER, n=STRING), kind("a", m=STRING, n=INTEGER)]}, {"m": "1", "n": "1"}),
         (INTEGERS, ["1,2"]),
-        (INTEGERS, ["1.0"] * (MAX_STEPS + 1)),
+        (INTEGERS, ["1e1"] * (MAX_STEPS + 1)),
     ],
     ids=lambda it: str(it)[:25],
 )
@@ -112,3 +112,42 @@ def test_the_message_is_about_what_could_not_be_converted():
     tool = tool_of({"properties": {"a": INTEGER, "b": INTEGER | {"minimum": 1}}})
     with pytest.raises(Refused, match=r"^Invalid arguments. /b: 0 is less than the minimum of 1$"):
         tool.prepare(tool.read_arguments({"a": "1", "b": "0"}), {})
+
+
+NUMBER, BOOLEAN = {"type": "number"}, {"type": "boolean"}
+LINE = {"properties": {"n": NUMBER, "ok": BOOLEAN, "sku": STRING, "ids": INTEGERS, "page": {"$ref": "#/$defs/page"}}}
+
+
+@pytest.mark.parametrize(
+    ("item", "items"),
+    [
+        (NUMBER, ["1", "-0.5", "10.00", "1.50", "48.8583701", "-0.0", 3, "9" * 30]),
+        ({"type": ["boolean", "integer", "null"]}, ["true", "false", "0", None]),
+        (INTEGERS, [["1", 2], [], ["3"], REFERENCE]),
+        ({"additionalProperties": INTEGER}, [{"id": 1, "a": "1"}, {}, {"b": "2"}]),
+        ({"anyOf": [LINE | {"type": "object"}, NULL]}, [{"n": "1", "sku": "1", "other": "1"}, None]),
+        (LINE, [{"ok": "true", "n": None, "ids": ["1"]}, {"page": {"size": "5", "after": None}}, {}]),
+        (PAGE, [{"size": "5"}, {"size": 6, "after": "7"}]),
+    ],
+    ids=lambda it: str(it)[:25],
+)
+def test_a_long_list_is_converted_as_a_short_one_is(item, items):
+    schema = {"anyOf": [{"type": "array", "items": item}, NULL]}
+    few = read(schema, items)
+    assert repr(few) != repr(items)
+    assert repr(read(schema, items * 2 * MAX_STEPS)) == repr(few * 2 * MAX_STEPS)
+
+
+@pytest.mark.parametrize("text", ["007", "1,2", "0.12345678901234567890123", "1.", "1\n", "true", "١"])
+def test_a_long_list_gets_no_reading_that_a_short_one_would_not(text):
+    assert read({"items": NUMBER}, ["1"] * 2 * MAX_STEPS + [text])[-1] == text
+
+
+def test_beside_a_long_list_other_values_are_still_converted():
+    sent = {"ids": ["1"] * 2 * MAX_STEPS, "page": '{"size": "5"}'}
+    assert read(LINE, sent) == {"ids": [1] * 2 * MAX_STEPS, "page": {"size": 5}}
+
+
+def test_the_id_in_a_reference_stays_a_string_in_a_long_list():
+    sent = [{"a": "1"}] * 2 * MAX_STEPS + [{"$result": "1"}]
+    assert read({"items": {"additionalProperties": INTEGER}}, sent)[-1] == {"$result": "1"}

@@ -4,22 +4,21 @@ A value is converted only if its schema refuses it, and it has exactly one readi
 that were given are never changed: each step returns a copy, or the very same object if it converted nothing.
 """
 
-import re
+from contextlib import suppress
 from decimal import Decimal, DecimalException
 from typing import Any
 
 from callgate import jsonio
+from callgate.registry.schemas.columns import MAX_DEPTH, convert_column
 from callgate.registry.schemas.names import Renamer, is_reference, with_members
 from callgate.registry.schemas.subschemas import Subschema, size_of, type_of
 
 MAX_STEPS = 500
-"""Each refused value that is looked at takes one step. Arguments that need more are left as they were sent."""
+"""Each refused value that is looked at takes one step. Arguments that need more are converted by column."""
 _VALUES_A_STEP = 16
 """The validator reads about this many values in the time of a step."""
-_MAX_DEPTH = 32
 _MAX_UNCONVERTED = 20
 """After this many members of one array or object, the call is sure to be refused, and its message is full."""
-_INTEGERS = re.compile(r"(?:-?[1-9][0-9]{0,99},|0,)++")
 
 
 class _TooMuchWork(Exception):
@@ -28,10 +27,14 @@ class _TooMuchWork(Exception):
 
 def coerce(arguments: dict[str, Any], schema: Subschema, renamer: Renamer) -> dict[str, Any]:
     """`renamer` is for the names inside JSON text. Raises `Refused` if it does."""
+    converted: dict[str, Any]
     try:
-        converted: dict[str, Any] = _Coercion(renamer).convert(arguments, schema, 0)
+        converted = _Coercion(renamer).convert(arguments, schema, 0)
     except _TooMuchWork:
-        return arguments
+        (converted,) = convert_column([arguments], schema)
+        if converted is not arguments:  # what is left may now be little enough
+            with suppress(_TooMuchWork):
+                converted = _Coercion(renamer).convert(converted, schema, 0)
     return converted
 
 
@@ -44,7 +47,7 @@ class _Coercion:
         self._spend(1)
         if isinstance(value, str):
             return self._convert_text(value, schema, depth)
-        if not (value and isinstance(value, dict | list)) or is_reference(value) or depth > _MAX_DEPTH:
+        if not (value and isinstance(value, dict | list)) or is_reference(value) or depth > MAX_DEPTH:
             return value
         for part in schema.parts:
             value = self._convert_members(value, part, schema, depth)
@@ -70,18 +73,16 @@ class _Coercion:
         return value if "string" not in types or schema.accepts(value) else text
 
     def _convert_members(self, container: Any, part: Subschema, whole: Subschema, depth: int) -> Any:
-        if integers := _read_integers(container, part):
-            return integers
         changed, left_out, unconverted = {}, set(), 0
         for key, value, schema, check_s in part.suspects(container):
-            if value is None and _is_optional(key, part, whole):
+            if value is None and key in part.keywords.get("properties", ()) and not whole.requires(key):
                 left_out.add(key)
                 continue
             if check_s is not None and isinstance(value, dict | list):
                 self._spend_on_validating(value)
             if (converted := self.convert(value, schema, depth + 1)) is not value:
                 changed[key] = converted
-            elif (unconverted := unconverted + 1) > _MAX_UNCONVERTED:
+            elif not is_reference(value) and (unconverted := unconverted + 1) > _MAX_UNCONVERTED:
                 break
         container = with_members(container, changed)
         return {name: it for name, it in container.items() if name not in left_out} if left_out else container
@@ -108,22 +109,6 @@ class _Coercion:
         self._steps_left -= steps
         if self._steps_left < 0:
             raise _TooMuchWork
-
-
-def _is_optional(name: Any, part: Subschema, whole: Subschema) -> bool:
-    is_declared = name in part.keywords.get("properties", ())
-    return is_declared and not any(name in it.keywords.get("required", ()) for it in whole.parts)
-
-
-def _read_integers(items: Any, schema: Subschema) -> list[int] | None:
-    """A list of ids as strings is the one long thing that models write wrongly, so it is read in a single step."""
-    if not isinstance(items, list) or "prefixItems" in schema.keywords or "items" not in schema.keywords:
-        return None
-    if set(schema.child("items").types or ()) - {"null"} != {"number"} or set(map(type, items)) != {str}:
-        return None
-    joined = ",".join(items)
-    is_exact = joined.count(",") == len(items) - 1 and _INTEGERS.fullmatch(f"{joined},")
-    return jsonio.loads(f"[{joined}]".encode()) if is_exact else None
 
 
 def _read(text: str) -> Any:

@@ -121,6 +121,9 @@ class Subschema:
     def allows_type_of(self, value: Any) -> bool:
         return self.types is None or type_of(value) in self.types
 
+    def requires(self, name: str) -> bool:
+        return any(name in part.keywords.get("required", ()) for part in self.parts)
+
     def schemas_for(self, key: str | int) -> list["Subschema"]:
         """What this node's own keywords ask of the member with this name, or the item with this index."""
         keywords = self.keywords
