@@ -81,3 +81,10 @@ async def test_a_capped_mcp_tool_keeps_its_images_and_promises_no_structure(star
     assert ("structuredContent" in result) == (length == 10)
     assert "outputSchema" not in (await ask_mcp(gateway, "tools/list"))["tools"][0]
     assert (await gateway.one({"id": "a", "name": "do", "arguments": {"n": 0}}))["error"]["kind"] == "schema"
+
+
+async def test_a_host_that_reads_only_content_sees_a_result_that_is_only_structure(start, tmp_path):
+    gateway = await start(backends={"m": {"type": "mcp", "command": SCRIPTED, "cwd": str(tmp_path)}})
+    reply = {"result": {"content": [], "structuredContent": {"n": 1}}}
+    hosted = await ask_mcp(gateway, "tools/call", name="do", arguments={"reply": reply})
+    assert (hosted["content"], hosted["structuredContent"]) == ([{"type": "text", "text": '{"n":1}'}], {"n": 1})

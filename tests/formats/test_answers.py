@@ -94,3 +94,8 @@ def test_json_never_passes_its_limit_and_stays_valid(value, limit):
     assert len(shown) <= limit
     if limit >= len('"[cut]"'):
         assert json.loads(shown) == value or "[cut" in shown
+
+
+def test_an_image_labelled_jpg_is_given_as_jpeg():
+    outcome = Outcome(b'""', content=json.dumps([IMAGE | {"mimeType": "image/jpg"}]).encode())
+    assert [image.media_type for image in answer_of(outcome, ImageRules().admission()).images] == ["image/jpeg"]

@@ -104,7 +104,7 @@ def media_of(block: Block) -> Media | None:
     if not isinstance(source.get(name), str):
         return None
     media_type = str(source.get("mimeType") or "unknown type").partition(";")[0].strip().lower()
-    return Media(str(block.get("type")), media_type, source[name])
+    return Media(str(block.get("type")), "image/jpeg" if media_type == "image/jpg" else media_type, source[name])
 
 
 def _describe(block: Block) -> str:

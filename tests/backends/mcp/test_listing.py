@@ -105,3 +105,9 @@ async def test_an_incomplete_schema_does_not_lose_its_tool(scripted, offer):
     offer(**{name: {"inputSchema": schema, "outputSchema": {}} for name, schema in schemas.items()})
     listed = {it.name: it.input_schema for it in (await scripted()).backend.catalog().operations}
     assert listed == dict.fromkeys(schemas, {"type": "object"}) | {"bounded": {"type": "object"} | bounded}  # noqa: RUF024
+
+
+async def test_a_schema_that_is_not_quite_2020_12_makes_a_tool(scripted, offer):
+    bounded = {"properties": {"n": {"minimum": 0, "exclusiveMinimum": True}}}
+    offer(bounded={"inputSchema": bounded}, php={"inputSchema": {"type": "object", "properties": []}})
+    assert list((await scripted()).registry.tools) == ["bounded", "php"]

@@ -34,6 +34,38 @@ async def test_structured_content_alone_is_a_result(scripted):
     assert await (await scripted()).result(reply={"result": {"structuredContent": {"a": 1}}}) == {"a": 1}
 
 
+@pytest.mark.parametrize(
+    ("block", "media_type"),
+    [
+        ({"type": "blob", "data": "AA==", "mimeType": "application/pdf"}, "application/pdf"),
+        ({"type": "image", "data": "AA=="}, "application/octet-stream"),
+    ],
+)
+async def test_data_in_a_block_that_mcp_lacks_is_a_resource(scripted, block, media_type):
+    outcome = await (await scripted()).call(reply={"result": {"content": [TEXT, block]}})
+    text, file = json.loads(outcome.content)
+    assert (outcome.error, text, file["type"]) == (None, TEXT, "resource")
+    assert (file["resource"]["blob"], file["resource"]["mimeType"]) == ("AA==", media_type)
+
+
+@pytest.mark.parametrize(("content", "result"), [(None, ""), ([{"type": "json", "n": 1}], '{"type":"json","n":1}')])
+async def test_other_content_that_mcp_lacks_is_text(scripted, content, result):
+    assert await (await scripted()).result(reply={"result": {"content": content}}) == result
+
+
+@pytest.mark.parametrize(
+    ("structure", "message"),
+    [
+        ({"code": "E42"}, 'Failed\n{"code":"E42"}'),
+        ({"content": "Failed"}, "Failed"),
+        ({"shot": "AA=="}, 'Failed\n{"shot":"[binary data left out]"}'),
+    ],
+)
+async def test_a_failure_says_what_its_structure_adds(scripted, structure, message):
+    result = {"isError": True, "content": [{"type": "text", "text": "Failed"}, IMAGE], "structuredContent": structure}
+    assert (await (await scripted()).call(reply={"result": result})).error.message == message
+
+
 async def test_arguments_the_key_and_the_trace_reach_the_server(scripted, seen):
     arguments = {"none": None, "deep": [{"none": None}], "big": 2**64 + 1, "text": "a\n東京"}
     await (await scripted()).result(key="digest", trace=TRACE, **arguments)

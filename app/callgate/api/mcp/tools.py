@@ -54,8 +54,9 @@ def answer(message: Message, tool: Tool | None, result: Result) -> bytes:
 
 
 def _content(outcome: Outcome) -> bytes:
-    """An MCP server's own blocks, unless they would leave a failure without a word."""
-    if outcome.content and not (outcome.error and outcome.content == b"[]"):
+    """An MCP server's own blocks, unless they would leave a failure or a structure without a word."""
+    is_unsaid = outcome.content == b"[]" and (outcome.error or outcome.result != b'""')
+    if outcome.content and not is_unsaid:
         return outcome.content
     return jsonio.dumps([{"type": "text", "text": answer_of(outcome, lambda _: False).text}])
 

@@ -112,7 +112,7 @@ class Connection:
         result: dict[str, Any] = await send(message.with_meta(meta) if meta else message)
         if message.method == "tools/list":
             return self._listing.usable_part(result, message.context.protocol_version)
-        return {"content": []} | result if "structuredContent" in result else result
+        return outcomes.with_standard_content(result) if message.method == "tools/call" else result
 
     async def _on_message(self, message: types.ServerNotification | Exception) -> None:
         if isinstance(message, types.ToolListChangedNotification):

@@ -72,6 +72,8 @@ def _with_complete_schemas(tool: Any) -> Any:
     schema = tool.get("inputSchema") or {}
     if isinstance(schema, dict):
         schema = {"type": "object"} | {keyword: value for keyword, value in schema.items() if value is not None}
+        if schema.get("properties") == []:  # how PHP and Lua write an empty object
+            schema["properties"] = {}
     return tool | {"inputSchema": schema, "outputSchema": tool.get("outputSchema") or None}
 
 

@@ -1,5 +1,6 @@
 """What a server's answer, or the lack of one, says about an attempt. No I/O."""
 
+import hashlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,8 +13,33 @@ from callgate.backends.http.statuses import status_error
 from callgate.backends.mcp.exchange import Exchange
 from callgate.backends.values import write_json
 from callgate.model import Error, Kind, Outcome
+from callgate.rendering.answers import Answer
 
 _REFUSALS = (types.INVALID_PARAMS, types.METHOD_NOT_FOUND)
+_BLOCK_TYPES = ("text", "image", "audio", "resource", "resource_link")
+
+
+def with_standard_content(result: dict[str, Any]) -> dict[str, Any]:
+    """Repair the flaws for which the SDK would refuse a whole result, although the tool has done its work."""
+    content = result.get("content")
+    if isinstance(content, list):
+        return result | {"content": [_standard_block(block) for block in content]}
+    is_empty = content is None and not result.keys().isdisjoint({"content", "structuredContent"})
+    return result | {"content": []} if is_empty else result  # Go writes an empty list as null
+
+
+def _standard_block(block: Any) -> Any:
+    """Servers make up types. The reference filesystem server gives a file that is no image or audio as `blob`."""
+    match block:
+        case {"type": str(kind)} if kind in _BLOCK_TYPES and (kind not in ("image", "audio") or block.get("mimeType")):
+            return block
+        case {"type": str(), "data": str(data)} if "mimeType" in block or block["type"] in ("image", "audio", "blob"):
+            uri = f"urn:sha256:{hashlib.sha256(data.encode()).hexdigest()}"
+            resource = {"uri": uri, "mimeType": block.get("mimeType") or "application/octet-stream", "blob": data}
+            return {"type": "resource", "resource": resource}
+        case {"type": str()}:
+            return {"type": "text", "text": write_json(block).decode()}
+    return block
 
 
 def of_result(result: dict[str, Any], limit: int) -> Outcome:
@@ -29,7 +55,8 @@ def of_result(result: dict[str, Any], limit: int) -> Outcome:
     if max(len(value), len(content)) > limit:
         return too_large(limit)
     if result.get("isError"):
-        detail = text or ("The tool gave no reason." if structured is None else value.decode())
+        said = Answer.of_result(value.decode(), blocks).attach(blocks)
+        detail = "\n".join(filter(None, (said.prose, said.json))) or "The tool gave no reason."
         return Outcome(error=Error(Kind.TOOL_ERROR, detail, may_have_run=True), content=content)
     return Outcome(value, content=content)
 
