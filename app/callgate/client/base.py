@@ -4,6 +4,7 @@ import copy
 import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Generic, Self, TypedDict, TypeVar
+from urllib.parse import quote
 
 import httpx
 
@@ -33,6 +34,7 @@ class BatchOptions(TypedDict, total=False):
     deadline_ms: int | None
     progress: bool
     resumable: bool
+    approval_wait_ms: int | None
 
 
 class TurnOptions(BatchOptions, total=False):
@@ -82,9 +84,22 @@ class BaseClient(Generic[Http]):
         key = options.pop("idempotency_key", None)
         return BatchExchange(self._gateway, self._context, calls, key, dict(options))
 
-    def _call(self, name: str, arguments: Any, idempotency_key: str | None, timeout_ms: int | None) -> BatchExchange:
+    def _call(
+        self, name: str, arguments: Any, idempotency_key: str | None, timeout_ms: int | None, wait_ms: int | None
+    ) -> BatchExchange:
         call = {"name": name, "arguments": arguments, "idempotency_key": idempotency_key, "timeout_ms": timeout_ms}
-        return self._batch([call], {})
+        return self._batch([call], {"approval_wait_ms": wait_ms})
+
+    def _approvals(self, state: str, cursor: str) -> Exchange:
+        query = {"state": state, "cursor": cursor} if cursor else {"state": state}
+        return Exchange(self._gateway, "GET", "/v1/approvals", query)
+
+    def _approval(self, method: str, id: str) -> Exchange:
+        return Exchange(self._gateway, method, _approval_path(id))
+
+    def _decision(self, id: str, approve: bool, by: str | None, note: str | None) -> Exchange:
+        body = {"approve": approve, "by": by, "note": note}
+        return Exchange(self._gateway, "POST", f"{_approval_path(id)}/decision", body=body)
 
     def _turn(
         self, format: "Format", upload: Upload, content: Callable[[], Any], local: Local, options: TurnOptions
@@ -94,3 +109,9 @@ class BaseClient(Generic[Http]):
         key = options.pop("idempotency_key", None)
         query = {**options, "local": list(local)}
         return TurnExchange(self._gateway, self._context, format, upload, content, key, query)
+
+
+def _approval_path(id: str) -> str:
+    if not id.strip("."):  # a URL would lose it, and name another route
+        raise ValueError(f"{id!r} is not the id of a request for approval")
+    return f"/v1/approvals/{quote(id, safe='')}"

@@ -36,10 +36,25 @@ class BatchExchange(ResendingExchange):
         self._final: dict[int, Result] = {}
         self._calls = [{"id": str(index), **call} for index, call in enumerate(calls)]
         self._gateway_knows_skip = True
+        self._waiting: dict[int, str] = {}  # open calls, and the requests for approval that they wait for
 
     @property
     def results(self) -> list[Result]:
         return [self._final[index] for index in sorted(self._final)]
+
+    @property
+    def approvals(self) -> list[str]:
+        awaited = self._waiting | {index: result.awaited_approval for index, result in self._final.items()}
+        return list(dict.fromkeys(it for _, it in sorted(awaited.items()) if it))
+
+    def again(self, options: Json) -> "BatchExchange":
+        """The same batch under the same key. Calls that have failed keep their results, and do not run."""
+        again = BatchExchange(self._gateway, self._context, self._calls, self.idempotency_key, self._options | options)
+        again._tries = list(self._tries)
+        for result in self.results:
+            if not (result.ok or result.awaited_approval):
+                again._deliver(result)
+        return again
 
     def check_ended(self) -> None:
         """For when the stream has no more steps: one that an earlier exception broke must not look finished."""
@@ -74,6 +89,9 @@ class BatchExchange(ResendingExchange):
     def _on_result(self, result: Result) -> None:
         if not (result.error and result.error.kind in _PROVISIONAL):
             self._deliver(result)
+
+    def _on_approval(self, index: int, approval_id: str) -> None:
+        self._waiting[index] = approval_id
 
     def _on_end(self) -> None:
         for index, call in enumerate(self._calls):

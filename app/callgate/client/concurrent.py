@@ -11,8 +11,8 @@ from callgate.client.base import BaseClient, BatchOptions, TurnOptions
 from callgate.client.batch import BatchExchange
 from callgate.client.exchange import Exchange
 from callgate.client.local import Local, answering_failure, local_calls
-from callgate.client.results import Result
-from callgate.client.turn import Turn
+from callgate.client.results import Json, Result
+from callgate.client.turn import AsyncTurn, Turn, TurnExchange
 from callgate.client.upload import OnEvent, Upload
 
 if TYPE_CHECKING:
@@ -29,9 +29,17 @@ class AsyncClient(BaseClient[httpx.AsyncClient]):
         return list(exchange.document("tools"))
 
     async def call(
-        self, name: str, arguments: Any = None, *, idempotency_key: str | None = None, timeout_ms: int | None = None
+        self,
+        name: str,
+        arguments: Any = None,
+        *,
+        idempotency_key: str | None = None,
+        timeout_ms: int | None = None,
+        approval_wait_ms: int | None = None,
     ) -> Result:
-        await _finish(self._http, exchange := self._call(name, arguments, idempotency_key, timeout_ms))
+        await _finish(
+            self._http, exchange := self._call(name, arguments, idempotency_key, timeout_ms, approval_wait_ms)
+        )
         return exchange.results[0]
 
     def batch(self, calls: Iterable[Mapping[str, Any]], **options: Unpack[BatchOptions]) -> "AsyncBatch":
@@ -46,10 +54,35 @@ class AsyncClient(BaseClient[httpx.AsyncClient]):
         on_event: OnEvent | None = None,
         local: Local = (),
         **options: Unpack[TurnOptions],
-    ) -> Turn:
+    ) -> AsyncTurn:
         upload = Upload(format, response, on_event)
-        await _finish(self._http, exchange := self._turn(format, upload, upload.concurrent(), local, options))
-        turn = exchange.turn()
+        return await self._run_turn(self._turn(format, upload, upload.concurrent(), local, options), local)
+
+    async def approvals(self, state: str = "pending") -> list[Json]:
+        found, cursor = [], ""
+        while cursor is not None:
+            await _finish(self._http, exchange := self._approvals(state, cursor))
+            found += exchange.document("approvals")
+            cursor = exchange.document("next")
+        return found
+
+    async def approval(self, id: str) -> Json:
+        await _finish(self._http, exchange := self._approval("GET", id))
+        return dict(exchange.document())
+
+    async def decide(self, id: str, approve: bool, *, by: str | None = None, note: str | None = None) -> Json:
+        await _finish(self._http, exchange := self._decision(id, approve, by, note))
+        return dict(exchange.document())
+
+    async def withdraw(self, id: str) -> None:
+        await _finish(self._http, self._approval("DELETE", id))
+
+    async def _run_turn(self, exchange: TurnExchange, local: Local, earlier: Turn | None = None) -> AsyncTurn:
+        await _finish(self._http, exchange)
+        turn = exchange.turn(AsyncTurn)
+        turn.resend_with(lambda turn, options: self._run_turn(exchange.again(options), local, turn))
+        if earlier:
+            turn.take_answers_of(earlier)
         for id, run in local_calls(turn, local):
             with answering_failure(turn, id):
                 value = await asyncio.to_thread(run)  # a plain function may block; a coroutine function only returns
@@ -79,6 +112,14 @@ class AsyncBatch:
     def id(self) -> str:
         return self._exchange.batch_id
 
+    @property
+    def idempotency_key(self) -> str | None:
+        return self._exchange.idempotency_key
+
+    @property
+    def approvals(self) -> list[str]:
+        return self._exchange.approvals
+
     def __await__(self) -> Generator[Any, None, Self]:
         return self._accepted().__await__()
 
@@ -91,6 +132,10 @@ class AsyncBatch:
         while await self._advance():
             pass
         return self._exchange.results
+
+    async def resume(self, **options: Any) -> "AsyncBatch":
+        await self.wait()
+        return await AsyncBatch(self._http, self._exchange.again(options))
 
     async def cancel(self) -> None:
         await self._accepted()

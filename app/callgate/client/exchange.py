@@ -35,13 +35,14 @@ class Exchange:
     and `end`.
     """
 
-    def __init__(self, gateway: Gateway, method: str, path: str, query: Json | None = None) -> None:
+    def __init__(self, gateway: Gateway, method: str, path: str, query: Json | None = None, body: Any = None) -> None:
         self.pause_s = 0.0
         """To wait before the next request."""
         self.is_over = False
         self.idempotency_key: str | None = None
         self._gateway = gateway
         self._target = method, path, query
+        self._json = body
         self._response = httpx.Response(500)
         self._body: list[bytes] = []
         self._failures = 0  # in a row
@@ -49,7 +50,7 @@ class Exchange:
 
     def request(self) -> Json | None:
         """The arguments of `httpx.Client.stream`, or None if the exchange has ended during the pause."""
-        return self._request(*self._target)
+        return self._request(*self._target) | {"json": self._json}
 
     def begin(self, response: httpx.Response) -> None:
         self._response, self._body, self._gateway.has_answered = response, [], True
@@ -73,9 +74,11 @@ class Exchange:
         else:
             raise self._refusal()
 
-    def document(self, member: str) -> Any:
+    def document(self, member: str | None = None) -> Any:
+        """The answer's JSON, or one member of it."""
         try:
-            return json.loads(b"".join(self._body))[member]
+            document = json.loads(b"".join(self._body))
+            return document if member is None else document[member]
         except (ValueError, LookupError, TypeError):
             raise self._unreachable(f"its answer ({self._response.status_code}) is not a gateway's") from None
 

@@ -34,6 +34,7 @@ class ResendingExchange(Exchange, ABC):
         """Whether a cancel of the batch is known to be confirmed. It is then never sent again."""
         self.is_posting = False
         """Whether a POST is under way whose batch has no id yet."""
+        self._context = context
         self._headers: Json = {"Accept": "text/event-stream", "Idempotency-Key": key.encode()}
         if context:
             self._headers["Callgate-Context"] = json.dumps(dict(context))
@@ -126,6 +127,8 @@ class ResendingExchange(Exchange, ABC):
 
     def _on_result(self, result: Result) -> None: ...
 
+    def _on_approval(self, index: int, approval_id: str) -> None: ...
+
     def _on_end(self) -> None: ...
 
     def _end_post(self) -> None:
@@ -144,6 +147,8 @@ class ResendingExchange(Exchange, ABC):
         self._last_event_id = event.id or self._last_event_id
         if event.name == "result":
             self._add_result(Result.of(event.data))
+        elif event.name == "approval":
+            self._on_approval(event.data["index"], event.data["approval_id"])
         elif event.name == "done":
             self._handle_done(event)
 

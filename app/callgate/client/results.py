@@ -32,6 +32,8 @@ class CallError(_Record):
     jsonrpc_code: int = -32603
     http_status: int | None = None
     retry_after_ms: int | None = None
+    approval_id: str | None = None
+    """For the kinds `approval_required` and `denied`."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,11 @@ class Result(_Record):
     @property
     def ok(self) -> bool:
         return self.error is None
+
+    @property
+    def awaited_approval(self) -> str | None:
+        """The id of the request for approval that holds this call back, if one does."""
+        return self.error.approval_id if self.error and self.error.kind == "approval_required" else None
 
     @property
     def text(self) -> str:

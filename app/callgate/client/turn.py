@@ -2,14 +2,16 @@
 
 import base64
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, fields
+from typing import Any, TypeVar
 
 from callgate.client.exchange import Gateway
 from callgate.client.history import Try, reconcile
 from callgate.client.resending import CANCELLED, ResendingExchange
 from callgate.client.results import CallError, Json, Result, answer_of
 from callgate.client.upload import Upload
+
+AnyTurn = TypeVar("AnyTurn", bound="Turn")
 
 
 @dataclass
@@ -30,6 +32,36 @@ class Turn:
     stop_reason: str | None
     error: CallError | None
     """Why the turn was not whole, if it was not."""
+    idempotency_key: str | None = field(default=None, compare=False)
+    """With it, another process can send the same response again, as `resume` does."""
+
+    @property
+    def approvals(self) -> list[str]:
+        """The ids of the requests for approval that hold calls back."""
+        return list(dict.fromkeys(it for result in self.results if (it := result.awaited_approval)))
+
+    def resume(self, **options: Any) -> "Turn":
+        """Send the turn again under its key. What has run is replayed, and what was approved runs.
+
+        The new turn's `messages` take the place of this one's. `options` replace those that it was sent with.
+        """
+        turn: Turn = self._resend(options)
+        return turn
+
+    def resend_with(self, send: Callable[["Turn", Json], Any]) -> None:
+        """For the client that made the turn."""
+        self._send: Callable[[Turn, Json], Any] | None = send
+
+    def take_answers_of(self, earlier: "Turn") -> None:
+        """Answer each pending call that the caller answered before the turn was sent again."""
+        answered = {result.index: result for result in earlier.results if not result.awaited_approval}
+        for call in list(self.pending):
+            if result := answered.get(call["index"]):
+                self.answer(call["id"], result.result, error=result.error)
+
+    def __getstate__(self) -> Json:
+        """A copy leaves the client's connections behind."""
+        return {it.name: getattr(self, it.name) for it in fields(self)}
 
     def answer(self, id: str, result: Any = None, *, error: CallError | None = None) -> None:
         """Give a pending call its result, or its error, in `messages` and in `results`."""
@@ -42,6 +74,11 @@ class Turn:
         self.results = sorted([*self.results, answer], key=lambda it: it.index)
         if error and error.may_have_run:
             self.uncertain.append(answer)
+
+    def _resend(self, options: Json) -> Any:
+        if not (send := getattr(self, "_send", None)):
+            raise ValueError("a copy of a turn cannot be resumed. Send its response again under its idempotency_key")
+        return send(self, options)
 
     def _replace_placeholder(self, from_end: int, answer: Result) -> None:
         text, last = answer.text, self.messages[-1]
@@ -63,6 +100,14 @@ class Turn:
                 block.pop("status", None)  # only some models take it
 
 
+class AsyncTurn(Turn):
+    """The `Turn` of an `AsyncClient`, whose `resume` is awaited."""
+
+    async def resume(self, **options: Any) -> "AsyncTurn":  # type: ignore[override]
+        turn: AsyncTurn = await self._resend(options)
+        return turn
+
+
 class TurnExchange(ResendingExchange):
     """The state behind one call of `turn`. Nothing reaches the caller before the last try has ended."""
 
@@ -81,7 +126,14 @@ class TurnExchange(ResendingExchange):
         self._upload = upload
         self._content = content
 
-    def turn(self) -> Turn:
+    def again(self, options: Json) -> "TurnExchange":
+        """The same turn under the same key, with what its tries so far have shown."""
+        body = self._format, self._upload, self._content
+        again = TurnExchange(self._gateway, self._context, *body, self.idempotency_key, self._options | options)
+        again._tries = list(self._tries)
+        return again
+
+    def turn(self, kind: type[AnyTurn]) -> AnyTurn:
         """Raises what the provider's stream raised, which is the caller's to handle as it would without a gateway."""
         if self._upload.fault:
             raise self._upload.fault
@@ -95,7 +147,7 @@ class TurnExchange(ResendingExchange):
         if self._format == "bedrock":
             decode_blobs(done["messages"])
         results = [self._results[index] for index in sorted(self._results)]
-        return Turn(
+        return kind(
             self._format,
             self.batch_id,
             done["messages"],
@@ -105,6 +157,7 @@ class TurnExchange(ResendingExchange):
             done["unhandled"],
             done["stop_reason"],
             CallError.of(done["error"]) if "error" in done else None,
+            self.idempotency_key,
         )
 
     def _rewrite(self, done: Json, other_tries: list[Try]) -> Json:
