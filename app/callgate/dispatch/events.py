@@ -62,7 +62,10 @@ class EventPublisher:
         `stand_in` is stored in place of a large result that was let go of here and then lost by Redis.
         `is_only_record` marks the outcome of a write that has no key to keep it.
         """
-        self._account.add(len(event.data))
+        self._account.add(size := len(event.data))
+        if after and size > LARGE_BYTES:  # the outcome is held a second time until it is stored under its key
+            self._account.add(size)
+            after.add_done_callback(lambda _: self._account.add(-size))
         event_id = None
         if store and self._log:
             event_id = self._log.append(copy := replace(event) if stand_in else event)
