@@ -1,7 +1,7 @@
 """A worker's peak memory under callers that stall, do not read, or ask for much at once. Linux only.
 
 Each load gets a new worker with default limits, a real Redis, and a cap of 1 GiB on the worker's data (RLIMIT_DATA).
-`python -m tests.bench.memory 10 duplicates` runs the loads with that word in their names, at that scale.
+`python -m tests.bench.memory 10 duplicates` runs the loads whose names match that pattern, at that scale.
 """
 
 import asyncio
@@ -105,7 +105,7 @@ def main(scales=(1, 10), word=""):
     verdicts = []
     for scale in scales:
         heading(f"Peak resident memory of one worker, at {scale} times the load")
-        for name in (name for name in LOADS if word in name):
+        for name in (name for name in LOADS if re.search(word, name)):
             peak_mb, seconds = asyncio.run(measure(name, scale))
             verdicts.append(peak_mb < MAX_MB)
             remark = f"{'met' if verdicts[-1] else 'MISSED'} (under {MAX_MB}); all was freed after {seconds:.0f} s"
