@@ -86,6 +86,14 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} will soon refuse batches."
 
+      # 70% of the default limits.max_buffered_bytes: calls with large results wait from 75%.
+      - alert: CallgateShortOfMemory
+        expr: max by (instance) (avg_over_time(callgate_buffered_bytes[2m])) > 0.7 * 256 * 1024 * 1024
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} holds nearly all that it may for its callers."
+
       - alert: CallgateCrashing
         expr: sum by (instance) (increase(callgate_crashes_total[15m])) > 0
         labels: {severity: warning}

@@ -141,6 +141,18 @@ tests:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations: {summary: a will soon refuse batches.}
 
+  - name: a gateway whose memory budget stays nearly used up
+    interval: 1m
+    input_series:
+      - {series: 'callgate_buffered_bytes{instance="a"}', values: 250000000x5}
+      - {series: 'callgate_buffered_bytes{instance="b"}', values: 0 0 250000000 0 0 0}
+    alert_rule_test:
+      - eval_time: 3m
+        alertname: CallgateShortOfMemory
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations: {summary: a holds nearly all that it may for its callers.}
+
   - name: a crash in the gateway's own code
     interval: 1m
     input_series:

@@ -49,7 +49,10 @@ def wrong_shape(error: ValidationError | RequestValidationError) -> Problem:
 
 def answer_with_problems(app: FastAPI) -> None:
     async def handle(_: Request, error: Exception) -> Response:
-        return _as_problem(error).response()
+        problem = _as_problem(error)
+        if problem.status != HTTPStatus.INTERNAL_SERVER_ERROR:
+            error.__traceback__ = None  # its frames hold the refused body, and may be part of a cycle
+        return problem.response()
 
     of_requests = Problem, RequestValidationError, HTTPException, ClientDisconnect, OrderError
     for kind in (*of_requests, OverQuota, Unavailable, StoreError, Exception):
