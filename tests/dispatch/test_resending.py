@@ -46,6 +46,25 @@ async def test_a_write_is_replayed_though_the_result_that_it_refers_to_is_gone(g
     assert fate((await gateway.results(failing_check(2), pay, headers=RESENDABLE))["pay"]) == "replayed"
 
 
+async def test_a_write_whose_reference_now_gives_unfit_arguments_says_that_it_may_have_run(start, backend):
+    schema = {"type": "object", "properties": {"number": {"type": "integer", "maximum": 1}}}
+    gateway = await start(backends=backend.config({"find": {"read_only": True}, "pay": {"input_schema": schema}}))
+    arguments = {"number": {"$result": "find", "pointer": "/n"}}  # 1 the first time, and then 2
+    find, pay = call("find", "find"), call("pay", "pay", key="k", arguments=arguments)
+    assert fate((await gateway.results(find, pay))["pay"]) == "ran"
+    again = await gateway.results(find, pay, call("new", "pay", key="other", arguments=arguments))
+    assert (fate(again["pay"]), fate(again["new"])) == (("schema", True), ("schema", False))
+
+
+@pytest.mark.parametrize("repeatable", ["idempotent", "backend_dedupes"])
+@pytest.mark.parametrize(("first", "resent"), [("ok", "replayed"), ("hold", (NEEDS_FAILED, True))])
+async def test_a_repeatable_call_with_an_effect_looks_at_its_key_too(start, backend, repeatable, first, resent):
+    gateway = await start(backends=backend.config(TOOLS | {"pay": {"after": ["check"], repeatable: True}}))
+    stream = await gateway.stream(failing_check(1), pay := call("pay", "pay", first), headers=RESENDABLE)
+    await (backend.reached("pay") if first == "hold" else stream.rest())
+    assert fate((await gateway.results(failing_check(2), pay, headers=RESENDABLE))["pay"]) == resent
+
+
 async def test_a_write_waits_for_the_result_that_its_key_is_made_of(gateway, backend):
     refund = call("refund", "refund", arguments={"order": {"$result": "find", "pointer": "/tag"}})
     find = call("find", "find", ["ok", "hold"])

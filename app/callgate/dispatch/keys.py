@@ -56,7 +56,7 @@ class CallKey:
         return None
 
     async def peek(self) -> Outcome | None:
-        """For a call that will not run: the outcome of an earlier write under the key, without waiting for one."""
+        """For a call that will not run: the outcome that its key already holds, unless it is a read."""
         return None
 
     def on_claimed_elsewhere(self, listener: Callable[[], None]) -> None:
@@ -84,6 +84,7 @@ class StoredKey(CallKey):
         self._status = status
         self._signals = store.signals
         self._account = caller.account
+        self._is_read = tool.policy.read_only
         self._keeps_doubt = tool.keeps_doubt
         self._state: KeyState = _FREE
         self._listener: Callable[[], None] | None = None
@@ -147,7 +148,7 @@ class StoredKey(CallKey):
         return None
 
     async def peek(self) -> Outcome | None:
-        if not self._keeps_doubt:
+        if self._is_read:
             return None
         self._status.met_another_run = True  # unless Redis says otherwise
         try:

@@ -58,7 +58,7 @@ class Plan:
             step.after = tool.policy.after
             step.locks = () if will_not_run else locks_of(tool, self.resource)
             # Even a write that is refused looks at its key, and so must wait for the results that make up that key.
-            step.waits_if_doomed = self.key_needs_results and tool.keeps_doubt and not self.refusal
+            step.waits_if_doomed = self.key_needs_results and not (tool.policy.read_only or self.refusal)
         return step
 
 
@@ -95,8 +95,8 @@ class Planner:
     def complete(self, plan: Plan, failed_need: str | None) -> Error | None:
         """Fill in the references of a call whose turn has come.
 
-        Raises `Refused` if the call is unfit to run. Returns an error if it is fit, but is skipped or lacks what it
-        needs from another call: such a call may well have run when it was sent before.
+        Raises `Refused` if the call is unfit to run. Returns an error if it is skipped, or does not get what it needs
+        from another call: such a call may well have run when it was sent before.
         """
         refusal = plan.call.skip
         if plan.tool and plan.tool.policy.read_only:
@@ -111,8 +111,6 @@ class Planner:
             try:
                 self._fill_references(plan)
             except Refused as refused:
-                if not refusal and refused.error.kind is not Kind.DEPENDENCY_FAILED:
-                    raise
                 return refusal or refused.error
         return refusal
 
