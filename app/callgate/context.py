@@ -1,8 +1,10 @@
 """What a Python tool may ask to be told about its call."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+from callgate.model import Progress
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,3 +21,10 @@ class CallContext:
     """The calling client's name. Empty on a gateway without `clients`."""
     attempt: int = 1
     """Counts from 1."""
+    on_progress: Callable[[Progress], None] | None = field(default=None, repr=False, compare=False)
+    """Where `progress` reports to. None if the caller has not asked for progress."""
+
+    def progress(self, progress: float, total: float | None = None, message: str | None = None) -> None:
+        """Tell the caller how far the work has come. It returns at once, in any thread, and is not awaited."""
+        if self.on_progress and (report := Progress.of(progress, total, message)):
+            self.on_progress(report)

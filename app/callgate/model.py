@@ -1,10 +1,11 @@
 """The words that all parts share: a call, who makes it, and how it ended."""
 
+import math
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from callgate import jsonio
 from callgate.memory import Account
@@ -70,6 +71,29 @@ class Refused(Exception):
         refused = cls(error.kind, error.message)
         refused.error = error
         return refused
+
+
+class Progress(NamedTuple):
+    """How far a running call has come, in its tool's own unit."""
+
+    progress: float
+    total: float | None = None
+    message: str | None = None
+
+    @classmethod
+    def of(cls, progress: object, total: object = None, message: object = None) -> Self | None:
+        """From whatever a tool has reported, which must never make its call fail. None if `progress` is no number."""
+        if (number := _finite_number(progress)) is None:
+            return None
+        return cls(number, _finite_number(total), None if message is None else str(message))
+
+
+def _finite_number(value: Any) -> float | None:
+    try:
+        is_finite = math.isfinite(value) and not isinstance(value, bool)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return (value if isinstance(value, int) else float(value)) if is_finite else None
 
 
 @dataclass(slots=True)

@@ -83,6 +83,18 @@ class Progress(Shape):
     pause_ms: int | None = None
 
 
+class ToolProgress(Shape):
+    """The data of a `progress` event."""
+
+    id: str
+    index: int
+    name: str
+    progress: float
+    total: float | None
+    message: str | None
+    """The tool's own text, cut at 1,000 characters."""
+
+
 class Done(Shape):
     """The data of the `done` event."""
 
@@ -129,7 +141,7 @@ class ToolList(Shape):
 
 def components() -> dict[str, Any]:
     """The schemas that routes name only by reference."""
-    models = BatchRequest, ProblemDocument, Accepted, CallResult, Progress, Done, BatchState
+    models = BatchRequest, ProblemDocument, Accepted, CallResult, Progress, ToolProgress, Done, BatchState
     _, schema = models_json_schema([(model, "validation") for model in models], ref_template=_REFERENCE)
     return dict(schema["$defs"])
 
@@ -163,7 +175,7 @@ _REFUSALS = {
 }
 _EVENTS = {
     "schema": {"type": "string"},
-    "x-event-data": {"anyOf": [_reference(model) for model in (Accepted, CallResult, Progress, Done)]},
+    "x-event-data": {"anyOf": [_reference(model) for model in (Accepted, CallResult, Progress, ToolProgress, Done)]},
     "example": (
         'event: accepted\nid: 0\ndata: {"batch_id":"9f2c…"}\n\n'
         'event: result\nid: 1\ndata: {"id":"a","index":0,"name":"get_weather","status":"ok","attempts":1,'
@@ -172,7 +184,10 @@ _EVENTS = {
         '"duration_ms":402.5,"budget_left":null}\n\n'
     ),
 }
-_STREAM = "Events: `accepted` (Accepted), `result` (CallResult), `attempt` and `retry` (Progress), `done` (Done)."
+_STREAM = (
+    "Events: `accepted` (Accepted), `result` (CallResult), `attempt` and `retry` (Progress), "
+    "`progress` (ToolProgress), `done` (Done)."
+)
 
 RUN_HEADERS = [
     _header("Idempotency-Key", "Makes the request safe to send again: its calls then have the same keys."),

@@ -9,7 +9,7 @@ from typing import Any
 from callgate.config import Config
 from callgate.config.backends import ToolConfig
 from callgate.config.policy import Policy
-from callgate.model import Error, Kind, Outcome
+from callgate.model import Error, Kind, Outcome, Progress
 
 
 class Withdrawn(Exception):
@@ -43,6 +43,8 @@ class Attempt:
     """
     note_answer: Callable[[int], None] = lambda size: None
     """Call this as soon as a large answer is in memory, so that attempts which end at the same moment know of it."""
+    report_progress: Callable[[Progress], None] | None = None
+    """None unless the caller asked for progress. It may be called from any thread, at any rate, and too late."""
 
 
 Send = Callable[[Attempt], Awaitable[Outcome]]

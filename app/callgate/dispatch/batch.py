@@ -16,6 +16,7 @@ from callgate.dispatch.events import EventPublisher, ProgressEvents
 from callgate.dispatch.observer import Answer, BatchInfo
 from callgate.dispatch.order import Order, Step
 from callgate.dispatch.plan import Plan, Planner
+from callgate.dispatch.progress import BatchProgress
 from callgate.dispatch.references import ReferredResults
 from callgate.dispatch.results import Retention, SizeLimit, stand_in_for
 from callgate.dispatch.runner import CallRunner
@@ -101,7 +102,7 @@ class Batch:
                 runner.abort(reason)
 
     def events(self) -> AsyncIterator[list[Event]]:
-        return self._publisher.events()
+        return (self._context.progress or self._publisher).events()
 
     def _open(self, caller: Caller, snapshot: Snapshot) -> BatchContext:
         worker, options, observers = self._worker, self._options, self._worker.observers
@@ -109,13 +110,24 @@ class Batch:
         if self._log:
             worker.store.batches.index.add(self.id, caller.arrived)
         self._publisher.publish(Event("accepted", b'{"batch_id":"%s"}' % self.id.encode()))
+        progress = None
         if options.progress:
+            progress = BatchProgress(self._publisher, caller.account, worker.clock, snapshot.scrub)
             observers = observers.extended_with(ProgressEvents(self._publisher, worker.clock))
         observers.batch_opened(info := BatchInfo(self.id, self._client, caller.arrived, tuple(caller.trace.items())))
         semaphore = BatchSemaphore(options.max_concurrency, AttemptBudget(options.budget))
         info = observers.with_own_trace(info)
         return BatchContext(
-            worker, caller, info, self._planner, semaphore, observers, self._log, snapshot.scrub, snapshot.tools
+            worker,
+            caller,
+            info,
+            self._planner,
+            semaphore,
+            observers,
+            self._log,
+            snapshot.scrub,
+            snapshot.tools,
+            progress,
         )
 
     def _start_deadline(self) -> Timer | None:

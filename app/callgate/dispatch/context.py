@@ -7,6 +7,7 @@ from callgate.clock import Clock
 from callgate.dispatch.load import Load
 from callgate.dispatch.observer import BatchInfo, Observers
 from callgate.dispatch.plan import Planner
+from callgate.dispatch.progress import BatchProgress
 from callgate.dispatch.queues import WaitQueues
 from callgate.dispatch.semaphore import BatchSemaphore
 from callgate.model import Caller
@@ -42,6 +43,8 @@ class BatchContext:
     """Removes the configuration's secrets from a message."""
     tools: Mapping[str, Tool]
     """All of them. The planner has those that exist for the caller."""
+    progress: BatchProgress | None = None
+    """None unless the batch asked for progress."""
 
     def elapsed_ms(self) -> float:
         """Since the batch arrived, to a tenth."""

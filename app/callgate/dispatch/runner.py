@@ -51,6 +51,7 @@ class CallRunner:
         self._ready_ms: float | None = None
         self._attempts_ms: list[list[float]] = []  # the start of each attempt and, once it is over, its end
         self._random_key: str | None = None
+        self._progress = context.progress and context.progress.of_call(plan)
 
     def start(self) -> None:
         self._status.move_to(CallState.READY)
@@ -71,7 +72,7 @@ class CallRunner:
             self._status.move_to(CallState.DETACHED)
             self._attempt.detach()
             self._context.worker.load.add_task(self._task)
-            self._on_answer(self, self._result(Outcome(error=reason.running_write_error)), None)
+            self._answer(self._result(Outcome(error=reason.running_write_error)), None)
 
     # The way of a call
 
@@ -114,7 +115,12 @@ class CallRunner:
         stored = self._leave_key(result.outcome)
         if self._status.state is not CallState.ANSWERED:
             self._status.move_to(CallState.ANSWERED)
-            self._on_answer(self, result, stored)
+            self._answer(result, stored)
+
+    def _answer(self, result: Result, key_change: asyncio.Future[None] | None) -> None:
+        if self._progress:
+            self._progress.close()
+        self._on_answer(self, result, key_change)
 
     def _leave_key(self, outcome: Outcome) -> asyncio.Future[None] | None:
         attempt, self._attempt = self._attempt, None  # it would keep the outcome in memory
@@ -280,8 +286,11 @@ class CallRunner:
         context.observers.attempt_started(self.info, number, span[0], self._ready_ms or 0, self.step.waited_for)
 
         trace, permit = context.observers.trace_of_call(self.info), self._admission.begin_attempt()
+        terms = Attempt(number, tool.policy, self._backend_key(), trace, context.caller.client.name)
+        if self._progress:
+            terms.report_progress = self._progress.report
         attempt = self._attempt = RunningAttempt(
-            Attempt(number, tool.policy, self._backend_key(), trace, context.caller.client.name),
+            terms,
             time_limits(tool, self.plan.timeout_ms, holds_limits=permit is not None),
             permit,
             self._admission.hand_over_memory(),

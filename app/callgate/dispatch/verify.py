@@ -104,7 +104,7 @@ class Verifier:
         except Refused as refused:
             return Outcome(error=refused.error)
         answer: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
-        context = replace(self._context, observers=self._context.worker.observers)  # no progress events of its own
+        context = replace(self._context, observers=self._context.worker.observers, progress=None)  # it sends no events
         runner = self._new_runner(plan, self._step, context, lambda _, result, __: answer.set_result(result.outcome))
         runner.start()
         try:

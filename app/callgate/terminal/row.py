@@ -36,6 +36,8 @@ class Row:
         elif event == "retry":
             self.attempts[-1].append(data["at_ms"])
             self.summary = f"{data['error']['kind']}, pausing"
+        elif event == "progress":
+            self.summary = _progress(data)
         else:
             self.attempts, self.summary, self.result = data["attempts_ms"], _summary(data), data
 
@@ -76,6 +78,11 @@ class Row:
         parts = [Text(summary, "red"), remark] if self.error else [remark, Text(summary, "dim")]
         took = bars.duration(self.result["duration_ms"]) if self.result else ""
         return Text(" ").join([Text(f"{took:>8} "), *filter(None, parts)])
+
+
+def _progress(report: dict[str, Any]) -> str:
+    amount = " of ".join(f"{it:,.10g}" for it in (report["progress"], report["total"]) if it is not None)
+    return ": ".join(filter(None, [amount, report["message"]]))[:_PREVIEW_CHARS]
 
 
 def _summary(result: dict[str, Any]) -> str:

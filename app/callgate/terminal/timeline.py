@@ -55,7 +55,7 @@ class Timeline:
         self.rows += rows
 
         def on_event(event: Event) -> None:
-            if event.name in ("attempt", "retry", "result"):
+            if event.name in ("attempt", "retry", "progress", "result"):
                 rows[event.data["index"]].on_event(event.name, event.data)
 
         return on_event

@@ -56,6 +56,17 @@ class Message:
             versions = {"supported": [MODERN], "requested": requested}
             raise Fault(Code.UNSUPPORTED_VERSION, "Unsupported protocol version", data=versions)
 
+    @property
+    def progress_token(self) -> str | int | None:
+        token = self.meta.get("progressToken")
+        return token if type(token) in (str, int) else None
+
+    def progress_notification(self, event: dict[str, Any]) -> bytes:
+        """For the data of one of its call's `progress` events."""
+        known = {name: event[name] for name in ("progress", "total", "message") if event[name] is not None}
+        params = {"progressToken": self.progress_token, **known}
+        return jsonio.dumps({"jsonrpc": "2.0", "method": "notifications/progress", "params": params})
+
     def answer(self, result: dict[str, Any], **written: bytes) -> bytes:
         """`written` are further members of the result, which are JSON already and are copied as they are."""
         if self.is_modern:

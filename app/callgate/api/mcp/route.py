@@ -1,11 +1,13 @@
 """POST /mcp. No request depends on an earlier one, so any worker serves any client, modern or legacy."""
 
 import asyncio
+import math
 from collections.abc import AsyncIterator
 from dataclasses import replace
 
 from fastapi import APIRouter, Request, Response
 
+from callgate import jsonio
 from callgate.api.auth import client_of
 from callgate.api.gateway import gateway_of
 from callgate.api.mcp import messages, mirrors, tools
@@ -67,10 +69,13 @@ async def _call(request: Request, message: Message) -> Response:
     tool = gateway.registry.visible_to(caller.client).get(call.name)
     if tool and message.is_modern:
         mirrors.check_arguments(request.headers, (tool.published.schema, tool.input_schema), call.arguments)
-    batch = gateway.dispatcher.open(gateway.snapshot, caller, Options(), [call])
-    batch.close()
-    answering = spawn(_answer(message, tool, batch))
     takes_stream = "text/event-stream" in request.headers.get("accept", "")
+    wants_progress = takes_stream and message.progress_token is not None
+    batch = gateway.dispatcher.open(gateway.snapshot, caller, Options(progress=wants_progress), [call])
+    batch.close()
+    if wants_progress:
+        return EventStream(batch.id, _with_progress(message, tool, batch), is_over=lambda: batch.has_ended)
+    answering = spawn(_answer(message, tool, batch))
     await asyncio.wait([answering], timeout=STREAM_AFTER_S if takes_stream else None)
     if not answering.done():
         return EventStream(batch.id, _as_stream(answering), is_over=answering.done)
@@ -93,6 +98,19 @@ async def _answer(message: Message, tool: Tool | None, batch: Batch) -> bytes:
 async def _as_stream(answering: asyncio.Task[bytes]) -> AsyncIterator[list[Event]]:
     yield []
     yield [Event("message", await answering)]
+
+
+async def _with_progress(message: Message, tool: Tool | None, batch: Batch) -> AsyncIterator[list[Event]]:
+    """MCP requires progress to rise with each notification, which that of a retried attempt does not at first."""
+    highest = -math.inf
+    async for events in batch.events():
+        notifications = []
+        for report in (jsonio.loads(event.data) for event in events if event.name == "progress"):
+            if report["progress"] > highest:
+                highest = report["progress"]
+                notifications.append(Event("message", message.progress_notification(report)))
+        yield notifications
+    yield [Event("message", tools.answer(message, tool, batch.results[0]))]
 
 
 def _json(body: bytes, status: int = 200) -> Response:

@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -17,7 +18,7 @@ from callgate.backends.imports import pauses
 from callgate.backends.mcp import outcomes
 from callgate.backends.mcp.exchange import CURRENT, Exchange
 from callgate.backends.mcp.listing import Listing
-from callgate.model import Outcome
+from callgate.model import Outcome, Progress
 
 _MIN_MESSAGE_BYTES = 16 * 1024 * 1024
 _LAST_ANSWERS_S = 1
@@ -82,10 +83,11 @@ class Connection:
         if self._session is None or self.lost:
             return outcomes.unreachable()
         request = types.CallToolRequest(params=types.CallToolRequestParams(name=name, arguments=arguments))
+        on_progress = partial(_relay_progress, attempt.report_progress) if attempt.report_progress else None
         self.calls.add(ended := asyncio.get_running_loop().create_future())
         try:
             with exchange.current():  # `Client.call_tool` would send some calls again by itself
-                result = await self._session.send_request(request, _RawResult)
+                result = await self._session.send_request(request, _RawResult, progress_callback=on_progress)
         except (MCPError, ValueError, Withdrawn) as error:
             return self._failure(error, exchange, attempt)
         except asyncio.CancelledError:
@@ -131,3 +133,10 @@ class Connection:
                         self.stale.set()
                 self.stale.set()
             await asyncio.sleep(pause)
+
+
+async def _relay_progress(
+    report: Callable[[Progress], None], progress: float, total: float | None, message: str | None
+) -> None:
+    if reported := Progress.of(progress, total, message):
+        report(reported)

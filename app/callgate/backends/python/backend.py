@@ -141,6 +141,7 @@ class PythonBackend(Backend):
             context=dict(context),  # the batch's other calls share the original
             client=attempt.client,
             attempt=attempt.number,
+            on_progress=attempt.report_progress,
         )
 
     async def _run(self, call: Callable[[], Any], attempt: Attempt) -> Any:
