@@ -38,7 +38,10 @@ def canonical(value: Any) -> bytes:
 
     Digests of this are stored in Redis, so it must never change.
     """
-    return _encode_sorted(_whole_numbers(value)).encode()
+    text = _encode_sorted(value)
+    if ".0" in text or "e+" in text:  # as a whole float is written; mostly there is none, and no need to look for it
+        text = _encode_sorted(_whole_numbers(value))
+    return text.encode()
 
 
 def as_text(value: Any) -> str:

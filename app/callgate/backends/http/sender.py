@@ -94,12 +94,14 @@ class Sender:
         return block + self._proxy_headers, replaceable
 
     def _send(self, request: Request, head: bytes, replaceable: dict[str, str], attempt: Attempt) -> Awaitable[Outcome]:
-        if replaceable or attempt.trace or attempt.idempotency_key:
+        if replaceable or attempt.trace:
             headers = {**replaceable, **attempt.trace}
             if key := attempt.idempotency_key or headers.get("idempotency-key"):
                 headers.pop("idempotency-key", None)
                 headers["Idempotency-Key"] = key
             head += _encode_headers(headers.items())
+        elif key := attempt.idempotency_key:  # a digest, which needs no check
+            head += b"Idempotency-Key: %s\r\n" % key.encode()
         message = b"".join((head, b"\r\n", request.body or b""))
         return self._pool.send(message, attempt, partial(self._outcome, request, attempt))
 
@@ -118,7 +120,7 @@ class Sender:
 
 
 def _encode_headers(headers: Iterable[tuple[str, str]]) -> bytes:
-    """Every header passes through here, so that none can hold a line break and become two."""
+    """Any header that holds a caller's text passes through here, so that none can hold a line break and become two."""
     lines = ""
     for name, value in headers:
         if not HEADER_NAME.fullmatch(name):
