@@ -3,7 +3,9 @@ import json
 import sys
 
 import pytest
+from prometheus_client import CollectorRegistry, Histogram
 
+from callgate.telemetry.histograms import DurationHistogram
 from tests.support.gateways import call
 from tests.support.system import eventually
 
@@ -100,3 +102,19 @@ async def test_what_a_tool_leaves_to_the_event_loop_is_logged_without_its_values
     await gateway.one({"id": "a", "name": "careless", "arguments": {"card": "PRIVATE"}})
     await eventually(lambda: [line.get("error") for line in gateway.logs()].count("ValueError") == 2)
     assert "PRIVATE" not in gateway.log_path.read_text()
+
+
+def test_a_histogram_that_takes_values_in_bulk_reads_as_the_librarys_own():
+    registry, durations_ms = CollectorRegistry(), [0, 5, 5.1, 700, 700, 10**6]
+    ours = DurationHistogram("ours", "", registry)
+    bounds = 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300
+    theirs = Histogram("ours", "", ["tool"], buckets=bounds, registry=None)
+    for _ in range(2):
+        ours.add("pay", durations_ms)
+        for ms in durations_ms:
+            theirs.labels("pay").observe(ms / 1000)
+    (counter,), (expected,) = registry.collect(), theirs.collect()
+    counter.samples = [it for it in counter.samples if not it.name.endswith("_created")]
+    assert [it[:3] for it in ours.from_counter(counter).samples] == [
+        (it.name, it.labels, pytest.approx(it.value)) for it in expected.samples if not it.name.endswith("_created")
+    ]

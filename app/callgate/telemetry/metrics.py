@@ -1,13 +1,16 @@
-"""Prometheus metrics. No label takes a value that a caller chose."""
+"""Prometheus metrics. No label takes a value that a caller chose.
+
+What happens on every call is tallied in plain Python, and handed to the library in bulk a moment later.
+"""
 
 import asyncio
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from typing import Literal
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics, generate_latest
-from prometheus_client.metrics_core import GaugeMetricFamily
+from prometheus_client import CollectorRegistry, Counter, Gauge, disable_created_metrics, generate_latest
+from prometheus_client.metrics_core import GaugeMetricFamily, Metric
 from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 
@@ -15,15 +18,16 @@ from callgate import tasks
 from callgate.dispatch import Answer, BatchInfo, CallInfo, LostWrite, Observer
 from callgate.dispatch.load import Load
 from callgate.memory import MemoryBudget
-from callgate.model import Error
+from callgate.model import Error, Kind
 from callgate.registry import Registry
 from callgate.store import Store
+from callgate.telemetry.histograms import DurationHistogram
 
 SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
 """The variable that names where a server's workers keep their counts. It is read when the library is imported."""
 
 _NO_TOOL = "(unknown)"
-_SECONDS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+_FLUSH_S = 0.02
 _UPDATE_S = 0.25
 
 
@@ -34,26 +38,25 @@ class Metrics(Observer, Collector):
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry, self._store, self._load = registry, store, load
         self._memory, self._cut_offs_seen = memory, 0
-        self._meters: dict[str | None, _ToolMeters] = {}
-        self._client_series: dict[tuple[str, str], Counter] = {}
+        self._tally: _Tally | None = None
         self._store_errors_seen, self._skipped_seen, self._crashes_seen = 0, 0, tasks.crashes.total()
-        own = self._exposed = CollectorRegistry()
+        own = self._counted = CollectorRegistry()
 
         def counter(name: str, text: str, *labels: str) -> Counter:
             return Counter(name, text, labels, "callgate", registry=own)
 
-        def histogram(name: str, text: str) -> Histogram:
-            return Histogram(name, text, ["tool"], "callgate", registry=own, buckets=_SECONDS)
+        def histogram(name: str, text: str) -> DurationHistogram:
+            return DurationHistogram(f"callgate_{name}", text, own)
 
         def gauge(name: str, text: str, over_workers: Literal["livesum", "livemin", "livemax"], *labels: str) -> Gauge:
             return Gauge(name, text, labels, "callgate", registry=own, multiprocess_mode=over_workers)
 
-        self.calls = counter("calls", "Answered calls, by `ok` or the error's kind.", "tool", "outcome")
-        self.attempts = counter("attempts", "Attempts sent to backends.", "tool")
-        self.replays = counter("replays", "Calls answered with the outcome of another under the same key.", "tool")
-        self.uncertain = counter("uncertain_writes", "Writes that failed or were lost, and may have run.", "tool")
-        self.duration = histogram("call_duration_seconds", "From a call's first attempt to its answer.")
-        self.wait = histogram("wait_seconds", "From a call's turn in its batch to its first attempt.")
+        self._calls = counter("calls", "Answered calls, by `ok` or the error's kind.", "tool", "outcome")
+        self._attempts = counter("attempts", "Attempts sent to backends.", "tool")
+        self._replays = counter("replays", "Calls answered with the outcome of another under the same key.", "tool")
+        self._uncertain = counter("uncertain_writes", "Writes that failed or were lost, and may have run.", "tool")
+        self._duration = histogram("call_duration_seconds", "From a call's first attempt to its answer.")
+        self._wait = histogram("wait_seconds", "From a call's turn in its batch to its first attempt.")
         self._client_calls = counter("client_calls", "Answered calls of each client.", "client", "outcome")
         self._late = counter("late_answers", "Answers to writes that had timed out.", "tool", "outcome")
         self._lookups = counter("verifications", "Lookups of uncertain writes.", "tool", "verdict")
@@ -68,32 +71,27 @@ class Metrics(Observer, Collector):
         self._buffered = gauge("buffered_bytes", "Memory held for callers, as max_buffered_bytes counts.", "livesum")
         self._cut_offs = counter("cut_offs", "Stalled readers and uploads that were cut off to free memory.")
         self._up = gauge("backend_up", "0 if a worker cannot reach it.", "livemin", "backend")
-        if os.environ.get(SHARED_FOLDER):
-            self._exposed = CollectorRegistry()
-            MultiProcessCollector(self._exposed)  # type: ignore[no-untyped-call]
-        self._exposed.register(self)
+        self._is_one_of_several = bool(os.environ.get(SHARED_FOLDER))
+        if self._is_one_of_several:
+            self._counted = CollectorRegistry()
+            MultiProcessCollector(self._counted)  # type: ignore[no-untyped-call]
 
     def batch_opened(self, batch: BatchInfo) -> None:
-        self._batches.inc()
-
-    def calls_added(self, calls: Sequence[CallInfo]) -> None:
-        self._open.set(self._load.open_calls)
+        (self._tally or self._start_tally()).batches += 1
 
     def attempt_started(self, call: CallInfo, number: int, at_ms: float, ready_ms: float, after: str | None) -> None:
-        meters = self._meters_of(call.tool)
-        meters.attempts.inc()
+        tally = self._tally or self._start_tally()
+        tally.attempts[call.tool] += 1
         if number == 1:
-            meters.wait.observe((at_ms - ready_ms) / 1000)
+            tally.waits_ms[call.tool].append(at_ms - ready_ms)
 
     def call_answered(self, call: CallInfo, answer: Answer) -> None:
-        meters, error = self._meters_of(call.tool), answer.error
-        (self.calls.labels(meters.name, error.kind.value) if error else meters.ok).inc()
-        self._series_of(call.batch.client, _outcome(error)).inc()
-        meters.duration.observe(answer.duration_ms / 1000)
+        tally, error = self._tally or self._start_tally(), answer.error
+        tally.durations_ms[call.tool, call.batch.client, error.kind if error else None].append(answer.duration_ms)
         if answer.is_replay:
-            meters.replays.inc()
+            tally.replays[call.tool] += 1
         elif error and error.may_have_run and call.is_write and answer.attempts:
-            meters.uncertain.inc()
+            self._uncertain.labels(call.tool).inc()
 
     def late_answer(self, call: CallInfo, error: Error | None) -> None:
         self._late.labels(call.tool, _outcome(error)).inc()
@@ -104,15 +102,12 @@ class Metrics(Observer, Collector):
     def key_resolved(self, tool: str, outcome: Literal["happened", "not_happened", "freed"]) -> None:
         self._resolutions.labels(tool, outcome).inc()
 
-    def batch_ended(self, batch: BatchInfo, calls: int, failed: int, duration_ms: float) -> None:
-        self._open.set(self._load.open_calls)
-
     def batch_finalized(self, batch: BatchInfo, lost: Sequence[CallInfo], answer: Answer) -> None:
         for call in lost:
             self.call_answered(call, answer)
 
     def write_lost(self, write: LostWrite) -> None:
-        self._meters_of(write.tool).uncertain.inc()
+        self._uncertain.labels(write.tool).inc()
 
     async def update_forever(self) -> None:
         """Each worker keeps its own figures current, since another may be the one that is scraped."""
@@ -121,18 +116,26 @@ class Metrics(Observer, Collector):
             await asyncio.sleep(_UPDATE_S)
 
     async def scrape(self) -> bytes:
+        if self._is_one_of_several:
+            await asyncio.sleep(3 * _FLUSH_S)  # until the others have flushed what happened before this scrape
         breakers = [self._store.breaker(tool.name, tool.policy.breaker) for tool in self._registry.tools.values()]
         for breaker in breakers:
             breaker.refresh()
         for breaker in breakers:
             await breaker.wait_until_fresh()
-        for name in self._registry.tools:
-            self._meters_of(name)  # a series must be seen at 0 for its first rise to show
+        for name in self._registry.tools:  # a series must be seen at 0 for its first rise to show
+            self._calls.labels(name, "ok")
+            for counter in self._attempts, self._replays, self._uncertain:
+                counter.labels(name)
+        self._flush()
         self._update()
-        return generate_latest(self._exposed)
+        return generate_latest(self)
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
-        """A breaker's state is Redis's, not a sum over workers."""
+    def collect(self) -> Iterator[Metric]:
+        histograms = {it.counter_name: it for it in (self._duration, self._wait)}
+        for family in self._counted.collect():
+            yield histograms[family.name].from_counter(family) if family.name in histograms else family
+        # A breaker's state is Redis's, not a sum over workers.
         states = GaugeMetricFamily("callgate_breaker_open", "1 while the tool's breaker is open.", labels=["tool"])
         for tool in self._registry.tools.values():
             states.add_metric([tool.name], self._store.breaker(tool.name, tool.policy.breaker).is_open)
@@ -153,33 +156,39 @@ class Metrics(Observer, Collector):
         self._crashes.inc(tasks.crashes.total() - self._crashes_seen)
         self._store_errors_seen, self._crashes_seen = self._store.errors, tasks.crashes.total()
 
-    def _meters_of(self, tool: str | None) -> "_ToolMeters":
-        return self._meters.get(tool) or self._meters.setdefault(tool, _ToolMeters(self, tool or _NO_TOOL))
+    def _start_tally(self) -> "_Tally":
+        self._tally = _Tally()
+        asyncio.get_running_loop().call_later(_FLUSH_S, self._flush)
+        return self._tally
 
-    def _series_of(self, client: str, outcome: str) -> Counter:
-        series = self._client_series.get((client, outcome))
-        return series or self._client_series.setdefault((client, outcome), self._client_calls.labels(client, outcome))
+    def _flush(self) -> None:
+        tally, self._tally = self._tally, None
+        if tally is None:
+            return
+        self._open.set(self._load.open_calls)
+        self._batches.inc(tally.batches)
+        for counter, counts in (self._attempts, tally.attempts), (self._replays, tally.replays):
+            for tool, count in counts.items():
+                counter.labels(tool).inc(count)
+        for tool, waits_ms in tally.waits_ms.items():
+            self._wait.add(tool or _NO_TOOL, waits_ms)
+        for (tool, client, kind), durations_ms in tally.durations_ms.items():
+            self._duration.add(tool or _NO_TOOL, durations_ms)
+            self._calls.labels(tool or _NO_TOOL, kind or "ok").inc(len(durations_ms))
+            self._client_calls.labels(client, kind or "ok").inc(len(durations_ms))
 
 
 def _outcome(error: Error | None) -> str:
     return error.kind.value if error else "ok"
 
 
-class _ToolMeters:
-    """One tool's series, looked up once. Its histograms are many series, so they appear only when it is used."""
+class _Tally:
+    """What has happened since the last flush, by tool. None stands for a tool that does not exist."""
 
-    def __init__(self, metrics: Metrics, name: str) -> None:
-        self.name = name
-        self.ok = metrics.calls.labels(name, "ok")
-        self.attempts = metrics.attempts.labels(name)
-        self.replays = metrics.replays.labels(name)
-        self.uncertain = metrics.uncertain.labels(name)
-        self._metrics = metrics
-
-    @cached_property
-    def duration(self) -> Histogram:
-        return self._metrics.duration.labels(self.name)
-
-    @cached_property
-    def wait(self) -> Histogram:
-        return self._metrics.wait.labels(self.name)
+    def __init__(self) -> None:
+        self.batches = 0
+        self.attempts = defaultdict[str | None, int](int)
+        self.replays = defaultdict[str | None, int](int)
+        self.waits_ms = defaultdict[str | None, list[float]](list)
+        self.durations_ms = defaultdict[tuple[str | None, str, Kind | None], list[float]](list)
+        """Also by client and by the kind of error."""
