@@ -1,5 +1,6 @@
-"""Regular expressions in schemas: compiling those that are too large, and telling which ones providers take."""
+"""Regular expressions in schemas: rewriting those that do not compile, and telling which ones providers take."""
 
+import json
 import re
 import warnings
 from functools import lru_cache, partial
@@ -21,12 +22,27 @@ _ASCII_RANGES = {"d": "0-9", "w": "_0-9A-Za-z"}
 _IN_A_CLASS = re.compile(r"(-?)\\([dw])(-?)|\\.", re.DOTALL)
 _ALWAYS_TRUE = "(?!$a)"
 """A lookahead that holds everywhere. It backtracks once, so each repetition counts towards the engine's limit."""
+_RESPELLINGS = {
+    r"\Z": "$",
+    r"\0": r"\x00",
+    "[^]": r"[\s\S]",
+    "{": r"\{",
+    "}": r"\}",
+    r"\uD800-\uDFFF": "\U00010000-\U0010ffff",
+}
+"""What JavaScript, Java or Python read and the validator does not. The first two see a string as UTF-16."""
+# Other escapes and counts are matched only so that the search steps over them.
+_RESPELLABLE = re.compile(
+    r"(?P<pair>\\u(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2}))|\\uD800-\\uDFFF|\\0[0-9]|"
+    rf"{_ESCAPE}|\[\^\]|\{{[0-9,]+\}}|[{{}}]",
+    re.DOTALL,
+)
 _ESCAPE_OR_SPECIAL_GROUP = re.compile(r"\\.|\(\?[^:]", re.DOTALL)
 _NOT_PORTABLE = re.compile(r"\(\?.|\\[1-9AZ]")
 
 
 def with_compilable_patterns(schema: Schema) -> Schema:
-    """A copy in which each pattern that is too large to compile is replaced by an equivalent one that is not."""
+    """A copy in which each pattern that does not compile is replaced by an equivalent one that does."""
     copy = map_subschemas(schema, with_compilable_patterns)
     if isinstance(copy.get("pattern"), str):
         copy["pattern"] = compilable(copy["pattern"])
@@ -42,7 +58,9 @@ def compilable(pattern: str) -> str:
     The linear engine copies a repeated part once for each repetition, so `\p{L}{1,255}` is beyond its size limit. The
     backtracking engine counts instead, but only repetitions that hold a lookaround. So one is put into each.
     """
-    return pattern if _compiles(pattern) or not _compiles(counting := _ATOM.sub(_counted, pattern)) else counting
+    respelled = _RESPELLABLE.sub(_respelled, pattern)
+    candidates = dict.fromkeys((pattern, respelled, _ATOM.sub(_counted, respelled)))
+    return next(filter(_compiles, candidates), pattern)
 
 
 @lru_cache(maxsize=4096)
@@ -57,6 +75,11 @@ def is_portable(pattern: str) -> bool:
     except (re.error, OverflowError, RecursionError):
         return False
     return not any(map(_NOT_PORTABLE.match, _ESCAPE_OR_SPECIAL_GROUP.findall(pattern)))
+
+
+def _respelled(found: re.Match[str]) -> str:
+    character: str | None = found["pair"] and json.loads(f'"{found["pair"]}"')
+    return character or _RESPELLINGS.get(found[0], found[0])
 
 
 def _counted(found: re.Match[str]) -> str:
