@@ -102,6 +102,12 @@ def test_a_misspelt_argument_is_a_fault(setting):
     assert "names `ordr`, which is no argument. Use one of: order" in fault
 
 
+@pytest.mark.parametrize("setting", [{"key_from": "a_id"}, {"resource": "o:{a_id}"}, {"bind": {"a_id": "1"}}])
+def test_a_published_name_in_a_setting_is_a_fault(setting):
+    (fault,) = faults_of({"backends": shop({"t": {"input_schema": {"properties": {"a[id]": {}}}} | setting})})
+    assert "names `a_id`, which is only what models are shown. Write `a[id]`" in fault
+
+
 @pytest.mark.parametrize(
     ("patterns", "names"), [(None, ["get_a", "Get_b", "put"]), (["get_*", "put"], ["get_a", "put"]), ([], [])]
 )

@@ -103,8 +103,7 @@ class Tool:
 
     def _check_names(self, schema: dict[str, Any]) -> None:
         """A misspelt name would silently leave a call without its key or its resource, or a secret in the records."""
-        if schema.get("additionalProperties") is not False or "patternProperties" in schema:
-            return
+        is_closed = schema.get("additionalProperties") is False and "patternProperties" not in schema
         known = schema.get("properties", {})
         used = {
             "key_from": self.policy.key_from,
@@ -118,7 +117,10 @@ class Tool:
             for name in names:
                 if name in known or name.split(".")[0] in known:
                     continue
-                if key in self.settings.model_fields_set:
+                is_own = key in self.settings.model_fields_set
+                if is_own and (original := self._arguments.original_name(name)):
+                    raise UnfitTool(key, f"names `{name}`, which is only what models are shown. Write `{original}`")
+                if is_closed and is_own:
                     raise UnfitTool(key, f"names `{name}`, which is no argument. Use one of: {', '.join(known)}")
-                if key == "bind":  # every call would break the schema
+                if is_closed and key == "bind":  # every call would break the schema
                     raise UnfitTool(key, f"inherits `{name}`, which is no argument. Give this tool `bind: {{}}`")

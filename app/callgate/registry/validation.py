@@ -56,6 +56,10 @@ class ArgumentSchema:
         aliases = [f"{name!r} is listed as {alias!r}" for name, alias in self._names.items() if name in message]
         raise Refused(Kind.SCHEMA, f"Invalid arguments. {message}" + (f" ({', '.join(aliases)})" if aliases else ""))
 
+    def original_name(self, name: str) -> str | None:
+        """The property that is published as `name`, if it was renamed."""
+        return next((original for original, published in self._names.items() if published == name), None)
+
     def publish(self, description: str) -> Published:
         return publish(description, self._unbound.schema, self._names)
 
