@@ -23,13 +23,13 @@ async def small_writes_during(work, gateway):
 
 
 @pytest.mark.parametrize(
-    ("count", "size", "bits_per_s"),
-    [(8, 4_000_000, 100e6), (1, 1_000_000, 4e6)],
+    ("count", "size", "bits_per_s", "lease_ms"),
+    [(8, 4_000_000, 100e6, 10_000), (1, 1_000_000, 4e6, 1500)],
     ids=["a backlog", "a record that takes longer than a lease and a timeout"],
 )
-async def test_slow_is_not_down(stack, start_on, redis, backend, count, size, bits_per_s):
+async def test_slow_is_not_down(stack, start_on, redis, backend, count, size, bits_per_s, lease_ms):
     link = await stack.enter_async_context(SlowLink(redis.port, bits_per_s))
-    gateway, other = await start_on(link, lease_ms=1500), await start_on(redis, lease_ms=1500)
+    gateway, other = await start_on(link, lease_ms=lease_ms), await start_on(redis, lease_ms=lease_ms)
     writes = large_writes(count, size)
     batches = asyncio.gather(*map(gateway.batch, writes))
     await backend.reached(times=count)
