@@ -8,6 +8,7 @@ from playwright.async_api import async_playwright, expect
 from tests.support.gateways import call
 from tests.support.redis_server import RedisServer
 from tests.support.system import program
+from tests.writes.admin import by, resolve
 
 MARKUP = "<img src=x onerror=alert(1)></script><b>&amp;"
 
@@ -104,6 +105,45 @@ async def test_an_admin_signs_in_and_frees_an_uncertain_write(visit, start, back
 
     await page.get_by_role("button", name="Forget key").click()
     await expect(page.get_by_label("Admin key")).to_be_visible()
+
+
+async def test_an_operator_sees_who_and_what_resolves_it_and_finds_it_in_the_trail(visit, start, backend):
+    per = {"context.user": {"max_concurrency": 2, "rate_limit": "5/s"}}
+    gateway = await start(backends=backend.config({"write": {"audit": True, "per": per}}))
+    refund, alice = call("refund", "write", 502, key="k", arguments={"memo": MARKUP}), by(user=MARKUP)
+    digest = (await gateway.one(refund, headers=alice))["key_digest"]
+    await gateway.one(call("other"), headers=alice)
+    page = await visit(gateway)
+    await expect(page.locator("#uncertain td.who")).to_have_text(f"user={MARKUP}")
+    await expect(page.locator("#uncertain")).to_contain_text(f'"memo":"{MARKUP}"')
+    await expect(page.locator(".per")).to_have_text("2 at once, 5/s for each context.user")
+
+    await page.get_by_label("Key digest").fill(digest[:8])
+    await page.get_by_role("button", name="Look up").click()
+    dialog = page.get_by_role("dialog")
+    await dialog.get_by_label("Note").fill(MARKUP)
+    await dialog.get_by_label("Result").fill(f'{{"id": {2**64 + 1}}}')
+    await dialog.get_by_role("button", name="It happened").click()
+    await expect(dialog).to_contain_text("Resolved")
+    await dialog.get_by_role("button", name="Close").click()
+    assert (await gateway.one(refund, headers=alice))["result"] == {"id": 2**64 + 1}
+
+    await page.get_by_label("Filters").fill("arguments.tag=refund")
+    await page.get_by_role("button", name="Search", exact=True).click()
+    await expect(page.locator("#trail .pill")).to_have_text(["resolved", "uncertain", "started"])
+    await expect(page.locator("#trail td.why").first).to_have_text(MARKUP)
+    await expect(page.locator("img, b")).to_have_count(0)
+
+
+async def test_a_stale_dialog_frees_nothing(visit, start, backend):
+    gateway = await start(backends=backend.config())
+    doubt = await gateway.one(refund := call("refund", "write", 502, key="k"))
+    dialog = (await visit(gateway, f"#?key={doubt['key_digest']}")).get_by_role("dialog")
+    await dialog.get_by_role("checkbox").check()
+    await resolve(gateway, doubt, happened=True)
+    await dialog.get_by_role("button", name="Free this key").click()
+    await expect(dialog).to_contain_text("nothing was done")
+    assert ((await gateway.one(refund))["status"], backend.count()) == ("ok", 1)
 
 
 async def test_without_redis_it_does_not_claim_that_all_is_well(visit, start, backend, tmp_path):

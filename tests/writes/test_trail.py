@@ -12,7 +12,8 @@ from tests.faults.checks import fate
 from tests.support.gateways import call
 from tests.support.redis_server import RedisServer
 from tests.support.system import eventually
-from tests.writes.admin import CLIENTS, by, events, pages, raw_client, read_key, trail
+from tests.support.topologies import Cluster
+from tests.writes.admin import CLIENTS, by, events, pages, raw_client, read_key, resolve, trail
 
 AUDITED = {"write": {"audit": True}, "plain": {}}
 
@@ -165,3 +166,14 @@ async def test_old_entries_are_hidden_and_then_removed(start, on_redis):
     assert await trail(gateway) == []
     await gateway.parts.store.keys.newly_lapsed()
     assert await raw_client(gateway).xlen(trail_key(gateway.parts.store.context, SHARDS[3])) == 0
+
+
+async def test_a_cluster_lists_resolves_and_audits(start, backend, stack, tmp_path):
+    cluster = await stack.enter_async_context(Cluster(tmp_path, down_after_ms=60_000))
+    gateway = await start(backends=backend.config(AUDITED, breaker=False), **cluster.settings)
+    results = await gateway.results(*(call(f"c{n}", "write", 502) for n in range(30)))
+    assert (await gateway.http.get("/v1/keys")).json()["total"] == 30
+    for result in results.values():
+        assert (await resolve(gateway, result, happened=True)).status_code == 200
+    assert (await gateway.http.get("/v1/keys", params={"prefix": result["key_digest"][:10]})).json()["total"] == 1
+    assert sorted(await events(gateway, limit=25)) == sorted(["started", "uncertain", "resolved"] * 30)

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from callgate import AsyncClient, Client
 from callgate.registry.verification import Verification
 from tests.faults.checks import fate
 from tests.support.configs import faults_of, registry_of, shop
@@ -188,3 +189,12 @@ def test_a_lone_placeholder_keeps_its_type():
 def test_a_faulty_section_stops_start_up(change, cause):
     (fault,) = faults_of({"backends": shop({"write": {"verify": VERIFY | change}, "find": {"read_only": True}})})
     assert cause in fault
+
+
+async def test_both_clients_say_that_a_write_was_verified(start, backend):
+    gateway, arguments = await start(backends=backend.config(tools())), refund(502, FOUND)["arguments"]
+    async with AsyncClient(gateway.url) as gate:
+        first = await gate.call("write", arguments)
+    with Client(gateway.url) as blocking:
+        second = await asyncio.to_thread(blocking.call, "write", arguments)
+    assert [(it.ok, it.verified) for it in (first, second)] == [(True, True)] * 2

@@ -72,6 +72,29 @@ def call(
     call(file, url, context or [])
 
 
+@app.command(context_settings={"ignore_unknown_options": True})
+def audit(
+    filters: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[NAME=VALUE]...", help="Such as arguments.order_id=7."),
+    ] = None,
+    tool: Annotated[str | None, typer.Option(help="Only this tool's entries.")] = None,
+    client: Annotated[str | None, typer.Option(help="Only this client's.")] = None,
+    key_digest: Annotated[str | None, typer.Option(help="A key's digest, or its start.")] = None,
+    since: Annotated[str | None, typer.Option(help="Such as 2026-03-01T09:00:00Z.")] = None,
+    until: Annotated[str | None, typer.Option(help="Like --since.")] = None,
+    cursor: Annotated[str | None, typer.Option(help="Go on after the entry that has this `cursor`.")] = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Oldest first, as JSON lines, without end.")] = False,
+    limit: Annotated[int | None, typer.Option(min=1, help="Stop after so many entries.")] = None,
+    url: Annotated[str | None, typer.Option(help="The gateway; else CALLGATE_URL, or http://127.0.0.1:8080.")] = None,
+) -> None:
+    """Search the audit trail, newest first; JSON lines when piped. The key is CALLGATE_API_KEY, an admin's."""
+    from callgate.cli.audit import audit, query_of
+
+    options = {"tool": tool, "client": client, "key_digest": key_digest, "since": since, "until": until}
+    audit(url, query_of(filters or [], options | {"cursor": cursor}), follow=follow, limit=limit)
+
+
 @app.command()
 def demo() -> None:
     """Start a gateway on demo tools, and show each promise at work."""

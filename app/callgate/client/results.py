@@ -52,6 +52,8 @@ class Result(_Record):
     duration_ms: float = 0.0
     max_result_chars: int | None = None
     """The tool's cap on `text`. `result` and `content` are always whole."""
+    verified: bool = False
+    """Whether the write's own answer was lost and a lookup found it. `result` is then the lookup's."""
 
     @classmethod
     def of(cls, document: Mapping[str, Any]) -> Self:

@@ -15,6 +15,14 @@ backends:
       charge:
       send_receipt:
       refund: {timeout_ms: 300}  # does its work, then answers too late
+      refund_order:              # does its work, then loses its answer
+        once_per: [order_id]
+        audit: true
+        verify:
+          tool: find_refunds
+          arguments: {order_id: "{order_id}"}
+          found: {type: array, minItems: 1}
+      find_refunds: {read_only: true}
       check_stock: {read_only: true}
       read_ledger: {read_only: true}
 

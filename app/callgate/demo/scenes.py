@@ -71,6 +71,21 @@ def duplicate(session: Session) -> None:
     )
 
 
+def verified_write(session: Session) -> None:
+    """A refund is made once whoever asks, looked up when in doubt, and audited
+    Alice's refund loses its answer, so the gateway asks the shop. Then Bob's agent refunds the same order."""
+    results = []
+    with session.drawing(400):
+        for user in ("alice", "bob"):
+            results += session.run([call(user, "refund_order", order_id=7, cents=500)], user)
+    (alice, bob), runs = results, session.ledger()["refund_order"]
+    story = [f"{entry['event']} ({entry.get('by') or entry['context']['user']})" for entry in session.trail()]
+    session.check(
+        alice.ok and _kind(bob) == "conflict" and runs == 1 and story[-1:] == ["resolved (verify)"],
+        f"The shop saw {counted(runs, 'refund')}. The trail says: {', '.join(story)}.",
+    )
+
+
 def breaker(session: Session) -> None:
     """A failing backend is left alone, then tried again
     Search goes down. Three failures open its breaker, and a probe closes it."""

@@ -44,9 +44,10 @@ class Session:
         with self.timeline.shown(self.console):
             yield self.timeline
 
-    def run(self, calls: Sequence[dict[str, Any]], **options: Unpack[BatchOptions]) -> list[Result]:
+    def run(self, calls: Sequence[dict[str, Any]], user: str = "", **options: Unpack[BatchOptions]) -> list[Result]:
         options["progress"] = True
-        return self.client(self.timeline.track(calls)).batch(calls, **options).wait()
+        client = self.client(self.timeline.track(calls))
+        return (client.with_context(user=user) if user else client).batch(calls, **options).wait()
 
     def run_together(self, *batches: Sequence[dict[str, Any]]) -> list[Result]:
         with ThreadPoolExecutor(len(batches)) as pool:
@@ -55,6 +56,11 @@ class Session:
     def ledger(self) -> Counter[str]:
         """How often each tool has run, by its own count."""
         return Counter(self.client().call("read_ledger").result)
+
+    def trail(self) -> list[dict[str, Any]]:
+        """The newest entries of the audit trail, oldest first."""
+        response = self.http.get(f"{self.url}/v1/audit", headers={"Authorization": "Bearer demo"})
+        return list(reversed(response.raise_for_status().json()["entries"]))
 
     def say(self, text: str) -> None:
         self.console.print(Padding.indent(Text(text, "dim"), 2))

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import zlib
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
@@ -12,6 +12,7 @@ from pydantic import Field
 from callgate.errors import ToolError, TransientError
 
 _CITY_S = {"Tokyo": 0.4, "Paris": 0.6, "Lima": 0.8}
+_MAX_REFUNDS = 1000
 _MAX_FILES = 100
 _MAX_FILE_CHARS = 10_000
 
@@ -24,6 +25,7 @@ class _Shop:
     runs: Counter[str] = field(default_factory=Counter)
     running: Counter[str] = field(default_factory=Counter)
     files: dict[str, str] = field(default_factory=dict)
+    last_refunds: deque[dict[str, int]] = field(default_factory=lambda: deque(maxlen=_MAX_REFUNDS))
     is_search_down: bool = False
 
     async def work(self, tool: str, seconds: float) -> int:
@@ -78,6 +80,19 @@ async def refund(cents: Cents) -> dict[str, Any]:
     """Pay money back. It does so at once, but its answer comes after the timeout."""
     await _shop.work("refund", 10)
     return {"refunded": cents}
+
+
+async def refund_order(order_id: int, cents: Cents) -> dict[str, Any]:
+    """Pay an order back. It does so, but then loses its connection to the bank."""
+    await _shop.work("refund_order", 0.15)
+    _shop.last_refunds.append({"order_id": order_id, "cents": cents})
+    raise TransientError("The connection to the bank was lost.", may_have_run=True)
+
+
+async def find_refunds(order_id: int) -> list[dict[str, int]]:
+    """The refunds of an order."""
+    await _shop.work("find_refunds", 0.1)
+    return [it for it in _shop.last_refunds if it["order_id"] == order_id]
 
 
 async def check_stock(item: Name) -> dict[str, Any]:

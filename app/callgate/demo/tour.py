@@ -29,6 +29,7 @@ SCENES: Sequence[Scene] = (
     scenes.retry,
     scenes.uncertain_write,
     scenes.duplicate,
+    scenes.verified_write,
     scenes.breaker,
     scenes.shared_limit,
     scenes.order,

@@ -75,6 +75,8 @@ def _shortened_content(outcome: Outcome, limit: int) -> bytes | None:
 def _account(result: Result) -> dict[str, Any]:
     attempts = len(result.attempts_ms)
     account: dict[str, Any] = {"attempts": attempts, "replayed": result.replayed}
+    if result.outcome.is_verified:
+        account["verified"] = True
     if result.key_digest:
         account["key_digest"] = result.key_digest
     if error := result.outcome.error:
