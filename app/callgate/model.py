@@ -28,6 +28,8 @@ class Kind(StrEnum):
     DEPENDENCY_FAILED = "dependency_failed"
     CANCELLED = "cancelled"
     OUTCOME_UNKNOWN = "outcome_unknown"
+    APPROVAL_REQUIRED = "approval_required"
+    DENIED = "denied"
 
     @property
     def jsonrpc_code(self) -> int:
@@ -43,13 +45,18 @@ class Error:
     may_have_run: bool = False
     http_status: int | None = None
     retry_after_ms: int | None = None
+    approval_id: str | None = None
 
     def __post_init__(self) -> None:
         if not self.message.isascii():  # a tool's words may hold a lone surrogate, as a file's name does
             object.__setattr__(self, "message", self.message.encode(errors="replace").decode())
 
     def fields(self) -> dict[str, Any]:
-        known = {"http_status": self.http_status, "retry_after_ms": self.retry_after_ms}
+        known = {
+            "http_status": self.http_status,
+            "retry_after_ms": self.retry_after_ms,
+            "approval_id": self.approval_id,
+        }
         return {
             "kind": self.kind,
             "message": self.message,
@@ -199,6 +206,11 @@ class Identity:
     """Patterns of the tools that exist for it; None for all."""
     admin: bool = True
     max_open_calls: int | None = None
+    approver: bool = False
+
+    @property
+    def may_approve(self) -> bool:
+        return self.approver or self.admin
 
 
 @dataclass(slots=True)

@@ -20,6 +20,7 @@ def test_the_defaults():
         "key_from": [],
         "once_per": [],
         "verify": None,
+        "approval": None,
         "audit": False,
         "redact": False,
         "bind": {},

@@ -37,13 +37,17 @@ class RunOptions(_Closed):
     """Also send `attempt` and `retry` events."""
     resumable: bool = True
     """False: the batch's events are not kept, so it cannot be read again or cancelled."""
+    approval_wait_ms: Annotated[int, Field(ge=0), _Whole] | None = None
+    """How long a call that needs approval stays open for the decision; 0 by default."""
 
     def options(self, limits: Limits, *, listed: bool = False) -> Options:
         cap = limits.max_batch_concurrency
         concurrency = self.max_concurrency or min(DEFAULT_CONCURRENCY, cap)
         if concurrency > cap:
             raise Problem(422, f"max_concurrency: is over the limit of {cap} (max_batch_concurrency)")
-        return Options(concurrency, self.budget, self.deadline_ms, self.progress, self.resumable, listed)
+        if (wait_ms := self.approval_wait_ms or 0) > limits.max_timeout_ms:
+            raise Problem(422, f"approval_wait_ms: is over the limit of {limits.max_timeout_ms} (max_timeout_ms)")
+        return Options(concurrency, self.budget, self.deadline_ms, self.progress, self.resumable, listed, wait_ms)
 
 
 class ToolCall(_Closed):

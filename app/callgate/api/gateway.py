@@ -17,6 +17,7 @@ from callgate.store import Store
 from callgate.telemetry.logs import Logs
 from callgate.telemetry.metrics import Metrics
 from callgate.telemetry.otel import tracing
+from callgate.telemetry.webhook import Webhook
 
 _LAST_READ_S = 0.3
 
@@ -55,6 +56,11 @@ class Gateway:
             await stack.enter_async_context(tracing(self.dispatcher.observers))
             stack.push_async_callback(self.store.close)
             stack.push_async_callback(self.registry.close)
+            if self.config.approval_webhook:
+                self.dispatcher.observers.add(
+                    webhook := Webhook(self.config.approval_webhook, self.metrics.webhook_ended)
+                )
+                stack.push_async_callback(webhook.close)
             await self.store.start()
             await self.registry.start()
             self.store.loops.start("metrics", self.metrics.update_forever)

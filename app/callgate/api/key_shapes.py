@@ -119,13 +119,14 @@ class Resolved(KeptResolution):
 class AuditEntry(schemas.Shape):
     at: datetime
     event: str
-    """`started`, `succeeded`, `failed`, `uncertain`, `resolved` or `freed`."""
+    """`started`, `succeeded`, `failed`, `uncertain`, `resolved` or `freed`. Of a request for approval:
+    `approval_requested`, `approved`, `denied` or `approval_withdrawn`."""
     tool: str
     client: str
     context: dict[str, str]
     arguments: dict[str, Any]
     arguments_cut: bool = False
-    key_digest: str
+    key_digest: str | None
     batch_id: str
     id: str
     idempotency_key: str | None
@@ -134,6 +135,8 @@ class AuditEntry(schemas.Shape):
     by: str | None = None
     note: str | None = None
     admin: str | None = None
+    approval_id: str | None = None
+    approver: str | None = None
     cursor: str
     """As `cursor`, it continues after this entry."""
 

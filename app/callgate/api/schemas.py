@@ -35,6 +35,8 @@ class CallError(Shape):
     """False promises that the tool acted on no attempt of this call, and that it met no other run under its key."""
     http_status: int | None = None
     retry_after_ms: int | None = None
+    approval_id: str | None = None
+    """For `approval_required`, the request that the call waits for. For `denied`, the one that was denied."""
 
 
 class Accepted(Shape):
@@ -95,6 +97,15 @@ class ToolProgress(Shape):
     """The tool's own text, cut at 1,000 characters."""
 
 
+class AwaitedApproval(Shape):
+    """The data of an `approval` event: a call stays open until this request is decided."""
+
+    id: str
+    index: int
+    name: str
+    approval_id: str
+
+
 class Done(Shape):
     """The data of the `done` event."""
 
@@ -105,6 +116,8 @@ class Done(Shape):
     budget_left: int | None
     error: dict[str, Any] | None = None
     """The worker was lost (`kind` is `outcome_unknown`), or a turn's stream broke."""
+    approvals: list[str] | None = None
+    """The requests for approval that hold calls back, if there are any."""
     messages: list[dict[str, Any]] | None = None
     """Of a turn: what to append to the conversation."""
     stop_reason: str | None = None
@@ -133,6 +146,8 @@ class ToolDescription(Shape):
     backend_dedupes: bool
     parallel_safe: bool
     start_early: bool
+    approval: bool = False
+    """Present if its calls need a person's approval, or some of them do."""
 
 
 class ToolList(Shape):
@@ -141,7 +156,17 @@ class ToolList(Shape):
 
 def components() -> dict[str, Any]:
     """The schemas that routes name only by reference."""
-    models = BatchRequest, ProblemDocument, Accepted, CallResult, Progress, ToolProgress, Done, BatchState
+    models = (
+        BatchRequest,
+        ProblemDocument,
+        Accepted,
+        CallResult,
+        Progress,
+        ToolProgress,
+        AwaitedApproval,
+        Done,
+        BatchState,
+    )
     _, schema = models_json_schema([(model, "validation") for model in models], ref_template=_REFERENCE)
     return dict(schema["$defs"])
 
@@ -163,10 +188,10 @@ _REFERENCE = "#/components/schemas/{model}"
 _REFUSALS = {
     400: "Unreadable JSON",
     401: "No key, or a wrong one",
-    403: "A foreign Origin, or an admin's route",
+    403: "A foreign Origin, or a right that this client lacks",
     404: "Not there, or another client's",
     408: "The upload fell silent",
-    409: "The key's call is still running or, for a resolution, has succeeded",
+    409: "Its present state does not allow that or, for a resolution, has succeeded",
     412: "It has changed since the `ETag` in `If-Match` was read",
     413: "Over a size limit",
     422: "The wrong shape, or an option over its cap",
@@ -175,7 +200,9 @@ _REFUSALS = {
 }
 _EVENTS = {
     "schema": {"type": "string"},
-    "x-event-data": {"anyOf": [_reference(model) for model in (Accepted, CallResult, Progress, ToolProgress, Done)]},
+    "x-event-data": {
+        "anyOf": [_reference(model) for model in (Accepted, CallResult, Progress, ToolProgress, AwaitedApproval, Done)]
+    },
     "example": (
         'event: accepted\nid: 0\ndata: {"batch_id":"9f2c…"}\n\n'
         'event: result\nid: 1\ndata: {"id":"a","index":0,"name":"get_weather","status":"ok","attempts":1,'
@@ -186,7 +213,7 @@ _EVENTS = {
 }
 _STREAM = (
     "Events: `accepted` (Accepted), `result` (CallResult), `attempt` and `retry` (Progress), "
-    "`progress` (ToolProgress), `done` (Done)."
+    "`progress` (ToolProgress), `approval` (AwaitedApproval), `done` (Done)."
 )
 
 RUN_HEADERS = [

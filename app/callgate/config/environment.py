@@ -17,12 +17,13 @@ from callgate.config.schema import Config
 _VARIABLE = re.compile(r"\$(\$?)\{([A-Za-z_]\w*)(?::-([^}]*)|(:?[-?=+][^}]*))?\}")
 _MAX_VALUES = 1_000_000
 """Aliases let a small file stand for an enormous one."""
-_TEXT_KEYS = {"api_key", "bind", "command", "env", "headers", "password", "query"}
+_TEXT_KEYS = {"api_key", "bind", "command", "env", "headers", "password", "query", "secret"}
 
 _URL = "http://unset.invalid"
 _URL_PLACEHOLDERS = {"base_url": _URL, "url": _URL, "spec": _URL, "proxy": _URL, "redis_url": "redis://unset.invalid"}
 _VALUE_PLACEHOLDERS = {"rate_limit": "100/s", "max_concurrency": "100", "lease_ms": "10000", "log_level": "info"}
-_VALUE_PLACEHOLDERS |= {"log_format": "json", "method": "POST", "encoding": "json"}
+_VALUE_PLACEHOLDERS |= {"log_format": "json", "method": "POST", "encoding": "json", "secret": "whsec_AAAA"}
+_VALUE_PLACEHOLDERS |= {"approval": "true"}
 
 
 class Expansion:

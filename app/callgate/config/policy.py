@@ -19,8 +19,8 @@ from callgate.config.template import Template
 
 _YEAR_S = 366 * 86_400
 MAX_MILLIS = _YEAR_S * 1000
-NEED_A_LASTING_KEY = "once_per", "audit", "verify"
-"""With any of these, even a repeatable tool keeps its keys for a day, and its failures that may have run."""
+NEED_A_LASTING_KEY = "once_per", "audit", "verify", "approval"
+"""With any of these, a repeatable tool that is no read keeps its keys for a day, and failures that may have run."""
 
 
 def _no_switch(value: Any) -> Any:
@@ -113,6 +113,22 @@ def _off_as_none(value: Any) -> Any:
     return None if str(value).lower() == "false" else value
 
 
+class ApprovalPolicy(Section):
+    """Which calls need a person's approval, and for how long a request stands."""
+
+    when: dict[str, Any] | None = None
+    ttl_s: Seconds = 86_400
+
+
+def _approval(value: Any) -> Any:
+    """A blank one asks for approval, as a section whose last line was commented out must not open the tool."""
+    if (switch := str(value).lower()) in ("true", "false") or value is None:
+        return None if switch == "false" else {}
+    if not isinstance(value, dict):
+        raise ValueError("is neither true, false nor a section. Write true, or {when: …} with a JSON Schema")
+    return value
+
+
 def _redacted(value: Any) -> list[str] | bool:
     """Text counts as a switch too, since a variable gives text."""
     if (switch := str(value).lower()) in ("true", "false"):
@@ -134,6 +150,7 @@ class Policy(Section):
     key_from: Names = []
     once_per: Names = []
     verify: Annotated[VerifyPolicy | None, BeforeValidator(_off_as_none)] = None
+    approval: Annotated[ApprovalPolicy | None, BeforeValidator(_approval)] = None
     audit: bool = False
     redact: Annotated[list[str] | bool, PlainValidator(_redacted)] = False
     bind: dict[str, Annotated[Text, AfterValidator(_bound)]] = {}
@@ -198,11 +215,12 @@ def resolve(*layers: dict[str, Any], origin: Literal["declared", "imported"]) ->
     if read_only:  # it may inherit these from a backend that has writes too
         stated |= {"once_per": [], "verify": None, "audit": False}
     is_repeatable = idempotent or stated.get("backend_dedupes")
+    needs_lasting_key = not read_only and any(map(stated.get, NEED_A_LASTING_KEY))
     implied = {
         "parallel_safe": read_only or origin == "declared",
         "start_early": read_only,
         "coerce_arguments": read_only,
         "late_answer_ms": stated.get("timeout_ms", Policy.model_fields["timeout_ms"].default),
-        "idempotency_ttl_s": 60 if is_repeatable and not any(map(stated.get, NEED_A_LASTING_KEY)) else 86_400,
+        "idempotency_ttl_s": 60 if is_repeatable and not needs_lasting_key else 86_400,
     }
     return Policy.model_construct(**implied | stated | {"idempotent": idempotent})

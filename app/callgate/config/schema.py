@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, field_validator, model_validator
 
 from callgate.config import addresses
+from callgate.config.approval import WebhookConfig
 from callgate.config.backends import BackendConfig
 from callgate.config.faults import Source
 from callgate.config.policy import Count, LimitedPolicy, Millis, Names, Number, Policy, Seconds, Section
@@ -37,6 +38,7 @@ class ClientConfig(Section):
     api_key: Annotated[Names, Field(min_length=1, repr=False)]
     tools: Names | None = None
     admin: bool = False
+    approver: bool = False
     max_open_calls: Count | None = None
 
     @field_validator("api_key")
@@ -79,6 +81,7 @@ class Config(Section):
     defaults: Policy = Policy()
     backends: dict[KeyPart, BackendConfig] = {}
     clients: Annotated[dict[str, ClientConfig], Field(min_length=1)] | None = None
+    approval_webhook: WebhookConfig | None = None
 
     _source: Source = PrivateAttr(default_factory=Source)
 

@@ -13,6 +13,7 @@ from callgate.dispatch import aborts
 from callgate.dispatch.aborts import AbortReason
 from callgate.dispatch.context import BatchContext, WorkerContext
 from callgate.dispatch.events import EventPublisher, ProgressEvents
+from callgate.dispatch.held import HeldCalls
 from callgate.dispatch.observer import Answer, BatchInfo
 from callgate.dispatch.order import Order, Step
 from callgate.dispatch.plan import Plan, Planner
@@ -42,6 +43,7 @@ class Options:
     resumable: bool = True
     listed: bool = False
     """Whether the caller listed all calls at once, with its own ids. Only then do references and keys go by those."""
+    approval_wait_ms: int = 0
 
 
 class Batch:
@@ -127,6 +129,7 @@ class Batch:
             self._log,
             snapshot.scrub,
             snapshot.tools,
+            HeldCalls(options.approval_wait_ms, worker.clock, self._publisher.publish),
             progress,
         )
 
@@ -181,7 +184,8 @@ class Batch:
         self._context.observers.call_answered(runner.info, Answer.of(result))
         if ok:
             self._retention.call_succeeded(runner, result.outcome)
-        self._start(self._order.answered(runner.step, ok=ok))
+        held_by = self._context.held.call_answered(runner.key, result.outcome.error)
+        self._start(self._order.answered(runner.step, ok=ok, held_by=held_by))
         self._end_if_answered()
 
     def _end_if_answered(self) -> None:
@@ -204,6 +208,8 @@ class Batch:
             "duration_ms": duration_ms,
             "budget_left": self._context.semaphore.budget.left,
         }
+        if approval_ids := self._context.held.approval_ids:
+            summary["approvals"] = list(approval_ids)
         error = self.aborted.result().batch_error if self.aborted.done() else None
         try:
             more = self._summarise(self.results) if self._summarise else {}

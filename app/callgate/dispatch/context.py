@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from callgate.clock import Clock
+from callgate.dispatch.held import HeldCalls
 from callgate.dispatch.load import Load
 from callgate.dispatch.observer import BatchInfo, Observers
 from callgate.dispatch.plan import Planner
@@ -43,6 +44,7 @@ class BatchContext:
     """Removes the configuration's secrets from a message."""
     tools: Mapping[str, Tool]
     """All of them. The planner has those that exist for the caller."""
+    held: HeldCalls
     progress: BatchProgress | None = None
     """None unless the batch asked for progress."""
 

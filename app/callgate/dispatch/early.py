@@ -13,6 +13,11 @@ _ANY_BACKEND, _ANY_RESOURCE = object(), object()
 """Locks that stand for one whose name is not known yet, because the call has not been written out."""
 
 
+def _starts_early(tool: Tool) -> bool:
+    """Nobody is asked to approve a call, and no approval is spent, before its turn is known to be whole."""
+    return tool.policy.start_early and not (tool.policy.after or tool.policy.approval)
+
+
 class EarlyStart:
     """The batch orders the calls that it has. This keeps a call from overtaking one that the batch has yet to get."""
 
@@ -34,7 +39,7 @@ class EarlyStart:
             return False
         tool = self._tools.get(name)
         holds, needs = self._locks(tool, arguments)
-        may_start = tool and arguments is not None and tool.policy.start_early and not tool.policy.after
+        may_start = tool and arguments is not None and _starts_early(tool)
         if may_start and not any(self._is_held_before(index, *lock) for lock in needs):
             return True
         self._held[index] = holds

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, Protocol, Self
 
 from callgate.model import Call, Error, Result
 from callgate.registry import Tool
+from callgate.store import Approval
 from callgate.tasks import report_crash
 
 
@@ -90,6 +91,9 @@ class Observer:
     def write_looked_up(self, call: CallInfo, verdict: LookupVerdict, error: Error | None) -> None:
         """An uncertain write's `verify` lookup has ended. `error` is the lookup's, if it failed."""
 
+    def approval_changed(self, event: str, approval: Approval) -> None:
+        """A request was made, decided or withdrawn through this worker. `event` is its name in the audit trail."""
+
     def batch_ended(self, batch: BatchInfo, calls: int, failed: int, duration_ms: float) -> None: ...
 
     def batch_finalized(self, batch: BatchInfo, lost: Sequence[CallInfo], answer: Answer) -> None:
@@ -148,6 +152,9 @@ class Observers(Observer):
 
     def write_looked_up(self, call: CallInfo, verdict: LookupVerdict, error: Error | None) -> None:
         self._tell("write_looked_up", call, verdict, error)
+
+    def approval_changed(self, event: str, approval: Approval) -> None:
+        self._tell("approval_changed", event, approval)
 
     def batch_ended(self, batch: BatchInfo, calls: int, failed: int, duration_ms: float) -> None:
         self._tell("batch_ended", batch, calls, failed, duration_ms)

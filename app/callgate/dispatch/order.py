@@ -3,6 +3,9 @@
 There are two kinds of rule. Dependencies (`needs`, `after`) fix the rank of each step, and pass failure on. Locks
 (`resource`, `parallel_safe`) only keep steps apart: each is shared or exclusive, and is granted by rank. Every wait is
 for a step of lower rank, so nothing can deadlock.
+
+A step that waits for approval is answered without having run, and will run when the batch is sent again. So every step
+that waits for it, under either kind of rule, is held back too: it keeps its place, and finds `held_by` set in its turn.
 """
 
 import heapq
@@ -46,6 +49,8 @@ class Step:
 
     rank: int = 0
     failed_need: str | None = None
+    held_by: str | None = None
+    """The request for approval that holds back a step which this one must follow."""
     waited_for: str | None = None
     waits: int = 0
     is_released: bool = False
@@ -58,6 +63,7 @@ class _Group:
 
     open: int = 0
     failed: str | None = None
+    held_by: str | None = None
     waiting: list[Step] = field(default_factory=list)
 
 
@@ -66,6 +72,8 @@ class _Lock:
     queue: deque[tuple[Step, bool]] = field(default_factory=deque)
     holders: set[Step] = field(default_factory=set)
     is_exclusive: bool = False
+    held_by: dict[bool, str] = field(default_factory=dict)
+    """The requests for approval that hold back an earlier holder, by whether that one had the lock exclusively."""
 
     def grant(self) -> Iterator[Step]:
         while self.queue:
@@ -75,6 +83,8 @@ class _Lock:
                     return
                 self.holders.add(step)
                 self.is_exclusive = is_exclusive
+                if self.held_by and not step.held_by:
+                    step.held_by = self.held_by.get(True) or (self.held_by.get(False) if is_exclusive else None)
                 yield step
             self.queue.popleft()
 
@@ -106,26 +116,35 @@ class Order:
                 elif group.open:
                     group.waiting.append(step)
                     step.waits += 1
+                else:
+                    step.held_by = step.held_by or group.held_by
             self._request_locks(step)
         return [step for step in ranked if self._release(step)]
 
-    def answered(self, step: Step, *, ok: bool) -> list[Step]:
-        """Returns those that now need wait no longer, by rank. A doomed one has its `failed_need`."""
-        step.is_answered = True
+    def answered(self, step: Step, *, ok: bool, held_by: str | None = None) -> list[Step]:
+        """Returns those that now need wait no longer, by rank. A doomed one has its `failed_need`.
+
+        `held_by` is the request for approval that holds the step back. Such a step has not failed.
+        """
+        step.is_answered, ok = True, ok or held_by is not None
         touched: list[Step] = []
         for group in filter(None, (self._by_id.get(step.id), self._by_tool[step.tool])):
             group.open -= 1
+            group.held_by = group.held_by or held_by
             if not ok and group.failed is None:
                 group.failed = step.id
             if group.waiting and not (ok and group.open):
                 for waiter in group.waiting:
                     waiter.waits -= 1
+                    waiter.held_by = waiter.held_by or group.held_by
                     if not ok and not waiter.is_doomed:
                         waiter.is_doomed, waiter.failed_need = True, step.id
                 touched += group.waiting
                 group.waiting = []
-        for name, _ in step.locks:
+        for name, is_exclusive in step.locks:
             self._locks[name].holders.discard(step)
+            if held_by:
+                self._locks[name].held_by.setdefault(is_exclusive, held_by)
             touched += self._advance(name)
         if not touched:
             return []

@@ -10,6 +10,7 @@ from callgate.backends.base import Attempt
 from callgate.dispatch import retry
 from callgate.dispatch.aborts import AbortReason
 from callgate.dispatch.admission import Admission, StartOver
+from callgate.dispatch.approval import ApprovalStep, held_back
 from callgate.dispatch.attempt import RunningAttempt, time_limits
 from callgate.dispatch.context import BatchContext
 from callgate.dispatch.keys import CallKey, open_key
@@ -31,11 +32,18 @@ OnAnswer = Callable[["CallRunner", Result, "asyncio.Future[None] | None"], None]
 """Is given a call's one result, and the change to its key that must be stored before anyone sees that result."""
 
 
+async def _all_done(*changes: asyncio.Future[None] | None) -> None:
+    if pending := [change for change in changes if change]:
+        await asyncio.wait(pending)
+
+
 class CallRunner:
     """Takes one call to its answer. However the call ends, its key is left true to what happened."""
 
     _admission: Admission
     """Set once the call has been prepared."""
+    _approval: ApprovalStep | None = None
+    """Set then too, if the call needs approval."""
 
     def __init__(self, plan: Plan, step: Step, context: BatchContext, on_answer: OnAnswer) -> None:
         self.plan = plan
@@ -96,6 +104,8 @@ class CallRunner:
         while True:
             if stored := await self._replay():
                 return stored
+            if self._approval and not await self._approval.reserve(self._status, self._admission.release):
+                continue
             try:
                 await self._admit()
                 await self._claim()
@@ -113,6 +123,8 @@ class CallRunner:
             self._admission.release()
         result = self._result(outcome)
         stored = self._leave_key(result.outcome)
+        if self._approval:
+            stored = spawn(_all_done(stored, self._leave_approval()))
         if self._status.state is not CallState.ANSWERED:
             self._status.move_to(CallState.ANSWERED)
             self._answer(result, stored)
@@ -127,6 +139,10 @@ class CallRunner:
         if self._status.key_action is KeyAction.RELEASE:
             return self.key.release(outcome.error)
         return self.key.record(outcome, attempt.unfinished_work if attempt and outcome.error else None)
+
+    def _leave_approval(self) -> asyncio.Future[None] | None:
+        may_have_run = bool(self._attempts_ms) and self._status.may_have_run
+        return self._approval.release(may_have_run=may_have_run) if self._approval else None
 
     # The way of a call whose tool has `verify`
 
@@ -165,6 +181,7 @@ class CallRunner:
     async def _record_doubt(self, outcome: Outcome) -> bool:
         """Before the lookup, so that the doubt survives this worker. Returns whether the store has it."""
         stored = self._leave_key(self._result(outcome).outcome)
+        self._leave_approval()
         self._become_a_resend()
         assert stored is not None
         try:
@@ -189,12 +206,16 @@ class CallRunner:
         if self._is_prepared:
             return None
         plan, context = self.plan, self._context
+        if self.step.held_by and not self.step.is_doomed:
+            plan.call.skip = held_back(self.step.held_by)
         refusal = context.planner.complete(plan, self.step.failed_need)
         if plan.key_digest != self.info.key_digest:
             self.info = self.info._replace(key_digest=plan.key_digest)
         self._open_key()
         if not refusal:
             self._admission, self._is_prepared = Admission(plan, self.step.rank, context), True
+            if self._tool.needs_approval(plan.arguments):
+                self._approval = ApprovalStep(plan, self.info, context)
         return refusal
 
     def _open_key(self) -> None:
@@ -212,11 +233,12 @@ class CallRunner:
 
         A replay needs no budget, no slot and no healthy backend, so the key is looked at first. If nothing is in the
         call's way, the same round trip claims the key. Not so for an audited call: it may yet have to give the key
-        back and queue, and the trail would then show a start that was none.
+        back and queue, and the trail would then show a start that was none. Nor for one that needs approval first.
         """
+        may_claim = not (self._tool.policy.audit or self._approval)
         while True:
             self._admission.enqueue()
-            if await self.key.look(claim=self._admission.is_clear and not self._tool.policy.audit):
+            if await self.key.look(claim=may_claim and self._admission.is_clear):
                 return None
             self._admission.release()
             self._status.move_to(CallState.WAITING_FOR_DUPLICATE)

@@ -23,6 +23,8 @@ def _candidates(config: Config) -> Iterator[str]:
     yield from config.source.variables
     for client in (config.clients or {}).values():
         yield from client.api_key
+    if config.approval_webhook:
+        yield config.approval_webhook.secret
     for backend in config.backends.values():
         for name, value in (getattr(backend, "headers", {}) | getattr(backend, "query", {})).items():
             if name.lower() not in _PUBLIC_HEADERS:

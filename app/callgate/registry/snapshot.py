@@ -19,7 +19,7 @@ class Snapshot:
         """Removes the configuration's secrets from a message."""
         # Found by digest, so the time that a lookup takes says nothing about how close a guess came.
         self._clients = {
-            _digest(key.encode()): Identity(name, client.tools, client.admin, client.max_open_calls)
+            _digest(key.encode()): Identity(name, client.tools, client.admin, client.max_open_calls, client.approver)
             for name, client in (config.clients or {}).items()
             for key in client.api_key
         }

@@ -11,7 +11,7 @@ from callgate.config.policy import NEED_A_LASTING_KEY, resolve
 from callgate.config.template import Template
 from callgate.registry.binding import Binding
 from callgate.registry.schemas.publishing import Published
-from callgate.registry.validation import ArgumentSchema
+from callgate.registry.validation import ArgumentSchema, compile_schema
 from callgate.registry.verification import Verification
 
 
@@ -44,7 +44,8 @@ class Tool:
         )
         self.is_write = not (policy.idempotent or policy.backend_dedupes)
         """Whether a second run could do harm. Any other tool is repeatable."""
-        self.keeps_doubt = self.is_write or any(getattr(policy, name) for name in NEED_A_LASTING_KEY)
+        has_lasting_key = not policy.read_only and any(getattr(policy, name) for name in NEED_A_LASTING_KEY)
+        self.keeps_doubt = self.is_write or has_lasting_key
         """Whether its key records a failure that may have run. Such a call does not run without the store."""
         self.keep_ms = max(1, round(policy.idempotency_ttl_s * 1000))
         self.once_per_arguments = [it for it in policy.once_per if it != "client" and not it.startswith("context.")]
@@ -69,6 +70,10 @@ class Tool:
             raise UnfitTool(
                 "verify", f"`found` or `absent` is not a usable JSON Schema: {error}. Correct it"
             ) from error
+        try:
+            self._matches_when = compile_schema(policy.approval.when or {}) if policy.approval else None
+        except ValueError as error:
+            raise UnfitTool("approval", f"`when` is not a usable JSON Schema: {error}. Correct it") from error
         self._check_names(schema)
 
     def read_arguments(self, arguments: Any) -> dict[str, Any]:
@@ -82,6 +87,10 @@ class Tool:
         """Validate bound arguments and make them ready to send. Raises `Refused`."""
         self._arguments.check(arguments)
         return self._prepare(arguments, context)
+
+    def needs_approval(self, arguments: dict[str, Any]) -> bool:
+        """For arguments that have been bound and validated."""
+        return self._matches_when is not None and self._matches_when(arguments)
 
     @cached_property
     def published(self) -> Published:
@@ -99,6 +108,7 @@ class Tool:
             "backend_dedupes": policy.backend_dedupes,
             "parallel_safe": policy.parallel_safe,
             "start_early": policy.start_early,
+            **({"approval": True} if policy.approval else {}),
         }
 
     def _check_names(self, schema: dict[str, Any]) -> None:

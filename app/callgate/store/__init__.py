@@ -1,5 +1,17 @@
 """All of Redis: what lets any number of workers act as one. Other packages import from here alone."""
 
+from callgate.store.approvals import (
+    MAX_PENDING,
+    Approval,
+    ApprovalClaim,
+    ApprovalCursor,
+    ApprovalState,
+    ApprovalTerms,
+    AskResult,
+    Reserved,
+    ReservedByDuplicate,
+    TooManyPending,
+)
 from callgate.store.batch_log import BatchLog, LogState
 from callgate.store.batch_reader import Batches, Page
 from callgate.store.breaker import Breaker, BreakerPermit, Verdict
@@ -12,7 +24,14 @@ from callgate.store.store import Store
 from callgate.store.trail import Position, TrailEntry, TrailQuery
 
 __all__ = [
+    "MAX_PENDING",
     "Acquired",
+    "Approval",
+    "ApprovalClaim",
+    "ApprovalCursor",
+    "ApprovalState",
+    "ApprovalTerms",
+    "AskResult",
     "BatchLog",
     "Batches",
     "Breaker",
@@ -36,10 +55,13 @@ __all__ = [
     "LogState",
     "Page",
     "Position",
+    "Reserved",
+    "ReservedByDuplicate",
     "Resolution",
     "Signals",
     "Store",
     "StoreError",
+    "TooManyPending",
     "TrailEntry",
     "TrailQuery",
     "Verdict",

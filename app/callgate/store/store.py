@@ -11,6 +11,7 @@ import structlog
 from callgate.config import Config
 from callgate.config.policy import BreakerPolicy
 from callgate.model import Caller
+from callgate.store.approvals import Approvals
 from callgate.store.batch_log import BatchLog, LogState
 from callgate.store.batch_reader import Batches
 from callgate.store.breaker import Breaker
@@ -58,6 +59,7 @@ class Store:
         self._audit_keep_ms = max(1, round(config.audit_keep_s * 1000))
         self.keys = KeyAdmin(self.context, self._audit_keep_ms)
         self.trail = Trail(self.context, self._audit_keep_ms)
+        self.approvals = Approvals(self.context, self._audit_keep_ms)
         self.limiter = Limiter(self.context)
         self.loops = Supervisor(healthy_after_s=max(1, self.context.leases.length_s))
         self._breakers: dict[str, Breaker] = {}

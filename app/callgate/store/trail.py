@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 from callgate import jsonio
 from callgate.config.template import lookup
+from callgate.store.approvals import APPROVALS_SHARD
 from callgate.store.context import StoreContext
 from callgate.store.records import SHARDS, trail_key
 
@@ -100,6 +101,7 @@ class _Search:
     async def run(self, after: Position | None) -> TrailPage:
         start, prefix = max(self._start, self._flip(after)) if after else self._start, self._query.digest_prefix[:2]
         self._unread_after = {number: start for number, name in enumerate(SHARDS) if name.startswith(prefix)}
+        self._unread_after[SHARDS.index(APPROVALS_SHARD)] = start  # its entries name keys of any shard
         for _ in range(_MAX_READS // _READS_AT_ONCE):
             behind = ((rank, shard) for shard, rank in self._unread_after.items() if rank < self._last_wanted)
             if not (due := heapq.nsmallest(_READS_AT_ONCE, behind)):

@@ -15,6 +15,7 @@ from structlog.typing import EventDict, Processor
 from callgate.config import Config
 from callgate.dispatch import Answer, BatchInfo, CallInfo, LostWrite, Observer
 from callgate.model import Error
+from callgate.store import Approval
 
 
 class Logs(Observer):
@@ -47,6 +48,10 @@ class Logs(Observer):
 
     def write_looked_up(self, call: CallInfo, verdict: str, error: Error | None) -> None:
         self._log.warning("dispatch.verified", **_about_call(call), verdict=verdict, kind=error and error.kind.value)
+
+    def approval_changed(self, event: str, approval: Approval) -> None:
+        facts = {"tool": approval.tool, "client": approval.client, "approver": approval.decision.get("approver")}
+        self._log.info("approvals.changed", approval_id=approval.id, state=approval.state, **facts)
 
     def batch_ended(self, batch: BatchInfo, calls: int, failed: int, duration_ms: float) -> None:
         self._log.info("dispatch.batch", **_about_batch(batch), calls=calls, failed=failed, duration_ms=duration_ms)

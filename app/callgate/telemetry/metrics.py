@@ -4,6 +4,7 @@ What happens on every call is tallied in plain Python, and handed to the library
 """
 
 import asyncio
+import contextlib
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -20,7 +21,7 @@ from callgate.dispatch.load import Load
 from callgate.memory import MemoryBudget
 from callgate.model import Error, Kind
 from callgate.registry import Registry
-from callgate.store import Store
+from callgate.store import Approval, Store, StoreError
 from callgate.telemetry.histograms import DurationHistogram
 
 SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
@@ -61,6 +62,9 @@ class Metrics(Observer, Collector):
         self._late = counter("late_answers", "Answers to writes that had timed out.", "tool", "outcome")
         self._lookups = counter("verifications", "Lookups of uncertain writes.", "tool", "verdict")
         self._resolutions = counter("resolutions", "Keys that an admin resolved or freed.", "tool", "outcome")
+        self._approvals = counter("approvals", "Requests for approval, and what was done with them.", "tool", "event")
+        self._webhooks = counter("approval_webhooks", "Messages to the webhook, by how they ended.", "outcome")
+        self._pending_approvals: int | None = None
         self._batches = counter("batches", "Batches, turns and MCP calls taken.")
         self._store_errors = counter("store_errors", "Operations on Redis that failed.")
         self._skipped = counter("store_skipped", "Batches and reads' results that a nearly full Redis did not get.")
@@ -102,6 +106,12 @@ class Metrics(Observer, Collector):
     def key_resolved(self, tool: str, outcome: Literal["happened", "not_happened", "freed"]) -> None:
         self._resolutions.labels(tool, outcome).inc()
 
+    def approval_changed(self, event: str, approval: Approval) -> None:
+        self._approvals.labels(approval.tool, event).inc()
+
+    def webhook_ended(self, outcome: str) -> None:
+        self._webhooks.labels(outcome).inc()
+
     def batch_finalized(self, batch: BatchInfo, lost: Sequence[CallInfo], answer: Answer) -> None:
         for call in lost:
             self.call_answered(call, answer)
@@ -128,6 +138,7 @@ class Metrics(Observer, Collector):
             for counter in self._attempts, self._replays, self._uncertain:
                 counter.labels(name)
         self._flush()
+        await self._count_pending_approvals()
         self._update()
         return generate_latest(self)
 
@@ -140,6 +151,17 @@ class Metrics(Observer, Collector):
         for tool in self._registry.tools.values():
             states.add_metric([tool.name], self._store.breaker(tool.name, tool.policy.breaker).is_open)
         yield states
+        if self._pending_approvals is not None:
+            text = "Requests that wait for a decision, over all workers."
+            yield GaugeMetricFamily("callgate_approvals_pending", text, self._pending_approvals)
+
+    async def _count_pending_approvals(self) -> None:
+        """There is no such series if no tool needs approval, or while Redis cannot be asked."""
+        count = None
+        if any(tool.policy.approval for tool in self._registry.tools.values()):
+            with contextlib.suppress(StoreError):
+                count = await self._store.approvals.count_pending()
+        self._pending_approvals = count
 
     def _update(self) -> None:
         self._open.set(self._load.open_calls)

@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 from callgate.config import Config
 from callgate.config.backends import RemoteConfig
 from callgate.model import Identity
+from callgate.registry.lint.approvals import approval_warnings
 from callgate.registry.lint.facts import definition_bytes
 from callgate.registry.registry import Registry
 from callgate.registry.tool import Tool
@@ -33,6 +34,7 @@ def warn(registry: Registry, *, is_complete: bool) -> Iterator[str]:
         if is_complete and client.tools and not visible:
             yield f"The patterns in `tools`{whose} match no tool, so it can call nothing."
     yield from _unused_tls(registry.config)
+    yield from approval_warnings(registry.config, registry.tools)
     if unset := registry.config.source.unset:
         yield f"Stand-ins took the place of variables that are not set: {', '.join(sorted(unset))}."
 

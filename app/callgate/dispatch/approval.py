@@ -1,0 +1,148 @@
+"""The step at which a call needs a person's approval.
+
+    read the key ──> ask ──┬─> reserved: the call goes on. When it ends, the approval is spent or given back
+          ^                ├─> denied: so is the call
+          │                ├─> pending: the call is answered `approval_required`, or waits for a decision ──┐
+          │                └─> another call was quicker ────────────────────────────────────────────────────┤
+          └─────────────────────────────────────────────────────────────────────────────────────────────────┘
+
+Every way back leads through the key, since a call under the same key may have run meanwhile, and a replay asks nobody.
+A reservation that lapses counts as spent, so nobody else can get it. Its call therefore need not check it again.
+"""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+
+from callgate import jsonio
+from callgate.dispatch.context import BatchContext
+from callgate.dispatch.description import describe
+from callgate.dispatch.observer import CallInfo
+from callgate.dispatch.plan import Plan, fingerprint
+from callgate.dispatch.states import CallStatus
+from callgate.model import Error, Kind, Refused
+from callgate.store import (
+    MAX_PENDING,
+    Approval,
+    ApprovalClaim,
+    ApprovalTerms,
+    AskResult,
+    Reserved,
+    ReservedByDuplicate,
+    StoreError,
+    TooManyPending,
+)
+from callgate.tasks import wait_for_event
+
+MAX_ARGUMENT_BYTES = 64 * 1024
+
+_NO_STORE = "This call needs approval, and the gateway's store cannot be reached, so it was not run. Try again shortly."
+_TOO_MANY = f"Not run: it needs approval, and this client has {MAX_PENDING} requests pending already. Try again later."
+
+
+class ApprovalStep:
+    """Gets one call its approval, and accounts for that when the call ends."""
+
+    def __init__(self, plan: Plan, info: CallInfo, context: BatchContext) -> None:
+        self._plan = plan
+        self._info = info
+        self._context = context
+        self._claim: ApprovalClaim | None = None
+        self._is_reserved = False
+        self._wait_until = context.worker.clock.now() + context.held.wait_ms / 1000
+        self._awaited_id = ""
+
+    async def reserve(self, status: CallStatus, before_waiting: Callable[[], None]) -> bool:
+        """True if the call may go on, and False if it must read its key and come again. Raises `Refused`."""
+        if self._is_reserved:
+            return True
+        claim = self._claim = self._claim or self._new_claim()
+        with self._context.worker.store.signals.watch(claim.topic) as changed:
+            found = await _ask(claim)
+            self._is_reserved = isinstance(found, Reserved)
+            if self._is_reserved:
+                return True
+            before_waiting()
+            match found:
+                case Approval(state="denied"):
+                    raise Refused.because(_denied(found))
+                case Approval():
+                    await self._wait_for_decision(found, changed)
+                case ReservedByDuplicate(lease_left_ms):
+                    status.met_another_run = True
+                    await wait_for_event(changed, (lease_left_ms + 1) / 1000)
+                case TooManyPending():
+                    raise Refused(Kind.RATE_LIMITED, _TOO_MANY)
+        return False
+
+    def release(self, *, may_have_run: bool) -> asyncio.Future[None] | None:
+        """Spend the approval, or give it back if the call surely did not run."""
+        is_spent, self._is_reserved = self._is_reserved and may_have_run, False
+        return self._claim.release(is_spent=is_spent) if self._claim else None
+
+    async def _wait_for_decision(self, request: Approval, changed: asyncio.Event) -> None:
+        held, worker = self._context.held, self._context.worker
+        held.keep_outcomes_for(request.expires_in_ms)
+        if (left_s := self._wait_until - worker.clock.now()) <= 0:
+            raise Refused.because(_required(request.id))
+        if self._awaited_id != request.id:
+            self._awaited_id = request.id
+            held.announce_wait(self._info, request.id)
+        # A signal can be lost, so the call looks again after a lease at the latest.
+        look_again_s = min(worker.store.context.leases.length_s, (request.expires_in_ms + 1) / 1000)
+        await wait_for_event(changed, min(left_s, look_again_s))
+
+    def _new_claim(self) -> ApprovalClaim:
+        on_new_request = partial(self._context.worker.observers.approval_changed, "approval_requested")
+        return ApprovalClaim(self._context.worker.store.approvals, self._terms(), on_new_request)
+
+    def _terms(self) -> ApprovalTerms:
+        """Raises `Refused` if the arguments are too large to be shown."""
+        plan, caller, tool = self._plan, self._context.caller, self._plan.tool
+        assert tool is not None
+        assert tool.policy.approval is not None
+        redaction = plan.redaction()
+        shown = jsonio.dumps(redaction.scrub(redaction.arguments) if redaction else plan.arguments)
+        if len(shown) > MAX_ARGUMENT_BYTES:
+            sizes = f"they have {len(shown)} bytes, over the limit of {MAX_ARGUMENT_BYTES}"
+            raise Refused(Kind.SCHEMA, f"Not run: a person must approve this call's arguments, and {sizes}.")
+        call, summary = describe(plan, caller, self._info.batch.id)
+        return ApprovalTerms(
+            subject=fingerprint([caller.client.name, dict(caller.context), tool.name, plan.arguments]),
+            key_digest=plan.key_digest,
+            tool=tool.name,
+            client=caller.client.name,
+            ttl_ms=max(1, round(tool.policy.approval.ttl_s * 1000)),
+            call=jsonio.loads(call) | {"key_digest": plan.key_digest},
+            arguments=shown,
+            summary=summary,
+        )
+
+
+async def _ask(claim: ApprovalClaim) -> AskResult:
+    try:
+        return await claim.ask()
+    except StoreError:
+        raise Refused(Kind.TRANSIENT, _NO_STORE) from None
+
+
+def _required(approval_id: str) -> Error:
+    message = (
+        f"Not run yet: it needs a person's approval, which has been asked for (request {approval_id}). "
+        "Once that is given, make the same call again, with the same arguments."
+    )
+    return Error(Kind.APPROVAL_REQUIRED, message, approval_id=approval_id)
+
+
+def held_back(approval_id: str) -> Error:
+    """For a call that must follow one which waits for this request."""
+    message = (
+        f"Not run yet: it must follow a call that needs a person's approval (request {approval_id}). "
+        "Once that is given, make both calls again."
+    )
+    return Error(Kind.APPROVAL_REQUIRED, message, approval_id=approval_id)
+
+
+def _denied(request: Approval) -> Error:
+    note = f" Their note: {request.decision['note']}" if "note" in request.decision else ""
+    return Error(Kind.DENIED, f"Not run: a person denied this call. Do not repeat it.{note}", approval_id=request.id)

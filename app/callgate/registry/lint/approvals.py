@@ -1,0 +1,71 @@
+"""Warnings about `approval`: rules that do not say what was meant, and requests that nobody could decide."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from callgate.config import Config
+from callgate.registry.tool import Tool
+
+_SAME_VALUE = "allOf", "anyOf", "oneOf", "not", "if", "then", "else"
+"""Keywords whose schemas describe the very value that their parent does."""
+
+
+def approval_warnings(config: Config, tools: Mapping[str, Tool]) -> Iterator[str]:
+    guarded = {name: tool for name, tool in tools.items() if tool.policy.approval}
+    for name, tool in guarded.items():
+        if fault := _fault_of_when(tool):
+            yield f"`approval.when` of `{name}` {fault}, so it may ask about every call, or about none."
+    for name, tool in tools.items():
+        if tool.policy.verify and (lookup := tool.policy.verify.tool) in guarded:
+            yield f"`{name}` is verified by `{lookup}`, which needs approval itself. Give that tool `approval: false`."
+    if guarded and config.clients and not any(it.approver or it.admin for it in config.clients.values()):
+        yield "Some tools need approval, but no client can give it. Give one `approver: true`."
+    if guarded and not config.clients:
+        yield "Without `clients`, whoever can call a tool can approve the call too. Give agent and approver a key each."
+    if config.approval_webhook and not config.approval_webhook.is_standard_secret:
+        yield "`approval_webhook.secret` is not `whsec_` and base64, so its receiver must use it as raw bytes."
+
+
+def _fault_of_when(tool: Tool) -> str | None:
+    assert tool.policy.approval is not None
+    if not (when := tool.policy.approval.when):
+        return None
+    arguments = {"allOf": [tool.input_schema, {"properties": dict.fromkeys(tool.policy.bind, True)}]}
+    if _members(tool.input_schema) and (unknown := sorted(_unknown_names(when, arguments))):
+        return f"names {', '.join(f'`{name}`' for name in unknown)}, which the tool does not take"
+    if not _members(when) and "$ref" not in when:
+        return "names no argument under `properties` or `required`"
+    return None
+
+
+def _unknown_names(rule: Any, schema: Any, path: str = "") -> Iterator[str]:
+    """Where a schema lists no members, or has them from elsewhere, any name may be right."""
+    known = _members(schema)
+    if not known or any("$ref" in part or "patternProperties" in part for part in _parts(schema)):
+        return
+    for name, rules in _members(rule).items():
+        if name in known:
+            yield from _unknown_names({"allOf": rules}, {"allOf": known[name]}, f"{path}{name}.")
+        else:
+            yield path + name
+
+
+def _members(schema: Any) -> dict[str, list[Any]]:
+    """The members of an object that a schema names, each with the schemas that it has for that member."""
+    members: dict[str, list[Any]] = {}
+    for part in _parts(schema):
+        if isinstance(properties := part.get("properties"), dict):
+            for name, inner in properties.items():
+                members.setdefault(name, []).append(inner)
+        for name in required if isinstance(required := part.get("required"), list) else ():
+            members.setdefault(str(name), [])
+    return members
+
+
+def _parts(schema: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(schema, list):
+        for part in schema:
+            yield from _parts(part)
+    elif isinstance(schema, dict):
+        yield schema
+        yield from _parts([schema.get(keyword) for keyword in _SAME_VALUE])

@@ -1,0 +1,2 @@
+from tests.faults.conftest import proxy, redis  # noqa: F401
+from tests.writes.conftest import serve  # noqa: F401

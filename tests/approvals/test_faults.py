@@ -1,0 +1,90 @@
+"""Approvals over several workers, and when a worker or Redis fails."""
+
+import asyncio
+from collections import Counter
+
+import pytest
+
+from tests.approvals.people import GUARDED, HELD, ask, decide, get_approved, listed, state_of
+from tests.faults.checks import NOT_RUN, fate, fates, recovered
+from tests.support.gateways import call
+from tests.support.system import eventually
+from tests.support.topologies import Cluster
+from tests.writes.admin import events
+
+
+async def test_one_approval_permits_one_run_over_two_processes(start_two, backend):
+    workers = await start_two(backends=backend.config(GUARDED))
+    for round in range(10):
+        tag, has_one_key = f"round {round}", round % 2
+        await get_approved(workers[0], call(tag))
+        racers = (workers[n % 2].one(call(tag, key=tag if has_one_key else f"{tag}.{n}")) for n in range(12))
+        losers = "replayed" if has_one_key else HELD
+        assert (Counter(map(fate, await asyncio.gather(*racers))), backend.count(tag)) == ({"ran": 1, losers: 11}, 1)
+    assert len(await listed(workers[1])) == 5
+
+    waiting = await workers[0].stream(call("last"), approval_wait_ms=60_000)
+    await decide(workers[1], (await waiting.next("approval"))["approval_id"])
+    assert fate(await waiting.next()) == "ran"
+
+
+async def test_a_reservation_outlasts_its_lease_but_not_its_worker(start, start_process, backend, on_redis):
+    settings = on_redis | {"backends": backend.config(GUARDED), "lease_ms": 1000}
+    victim, survivor, write = await start_process(**settings), await start(**settings), call("a", "write", "hold")
+    approval_id = await get_approved(survivor, write)
+    await victim.stream(write)
+    await backend.reached()
+    await survivor.one(call("longer than a lease", "plain", {"after_ms": 1200}))
+    assert await state_of(survivor, approval_id) == "reserved"
+    victim.kill()
+
+    async def is_spent():
+        return await state_of(survivor, approval_id) == "spent"
+
+    await eventually(is_spent)
+    assert (await ask(survivor, write) != approval_id, backend.count("a")) == (True, 1)
+
+
+async def test_nothing_guarded_runs_while_redis_is_down(start, backend, redis):
+    large = {"when": {"required": ["large"]}}
+    tools = {"write": {"approval": True}, "read": {"approval": True, "read_only": True}, "some": {"approval": large}}
+    gateway = await start(backends=backend.config(tools), redis_url=redis.url, drain_s=0)
+    calls = call("unkeyed"), call("keyed", key="k"), call("read", "read", key="k")
+    for it in calls:
+        await get_approved(gateway, it)
+    redis.kill()
+    results = await gateway.results(*calls, call("small", "some"))
+    assert fates(results) == {"unkeyed": NOT_RUN, "keyed": NOT_RUN, "read": NOT_RUN, "small": "ran"}
+    assert (backend.tags, (await gateway.http.get("/v1/approvals")).status_code) == (["small"], 503)
+
+
+@pytest.mark.parametrize("side", ["command", "reply"])
+async def test_a_reservation_without_a_reply_is_given_back_however_late_it_comes(start, backend, proxy, on_redis, side):
+    gateway = await start(backends=backend.config(GUARDED), **on_redis | {"redis_url": proxy.url})
+    approval_id, trap = await get_approved(gateway, call("a")), proxy.trap("approval_ask", side)
+    answer = asyncio.create_task(gateway.one(call("a")))
+    await trap.sprung()
+    trap.cut()
+    assert fate(await answer) == NOT_RUN
+    await recovered(gateway)
+    await trap.deliver()
+    assert await state_of(gateway, approval_id) == "approved"
+    assert [fate(await gateway.one(call("a"))) for _ in range(2)] == ["ran", HELD]
+
+
+async def test_it_works_on_a_cluster(stack, tmp_path, start, backend):
+    cluster = await stack.enter_async_context(Cluster(tmp_path))
+    gateway = await start(backends=backend.config(GUARDED), drain_s=0, **cluster.settings)
+    writes = [call(str(n), key=str(n)) for n in range(6)]
+    *approved, withdrawn = (await gateway.batch(*writes))["approvals"]
+    await gateway.http.delete(f"/v1/approvals/{withdrawn}")
+    for approval_id in approved:
+        await decide(gateway, approval_id)
+    assert Counter(fates(await gateway.results(*writes)).values()) == {"ran": 5, HELD: 1}
+    assert Counter(it["state"] for it in await listed(gateway, state="all")) == {
+        "spent": 5,
+        "withdrawn": 1,
+        "pending": 1,
+    }
+    assert Counter(await events(gateway)) == {"approval_requested": 7, "approved": 5, "approval_withdrawn": 1}
+    assert gateway.parts.store.errors == 0
