@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from callgate.store import limits, pipeline
+from callgate.store import limits, node_queue
 from tests.support.gateways import call
 from tests.support.system import eventually
 
@@ -12,7 +12,7 @@ from tests.support.system import eventually
 @pytest.fixture
 def held_up(start_on, on_redis, shared_redis, proxy, backend, monkeypatch):
     """Runs a call whose place is granted, but heard of only once `is_time` of its score. Gives how far that moved."""
-    monkeypatch.setattr(pipeline, "_TIMEOUT_TICKS", 1000)
+    monkeypatch.setattr(node_queue, "_TIMEOUT_TICKS", 1000)
 
     async def held_up(rate, is_time):
         gateway = await start_on(proxy, backends=backend.config(rate_limit=rate), **on_redis)

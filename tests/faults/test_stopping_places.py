@@ -5,7 +5,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from callgate.store import pipeline
+from callgate.store import node_queue
 from tests.faults.checks import NOT_RUN, UNKNOWN, cancel, fate, fates
 from tests.support.gateways import call
 from tests.support.system import eventually
@@ -61,7 +61,7 @@ async def test_a_kill(start_pair, proxy, backend, place, resend, runs):
     ],
 )
 async def test_a_cancel(proxied, direct, proxy, backend, monkeypatch, place, answer, resend):
-    monkeypatch.setattr(pipeline, "_TIMEOUT_TICKS", 1000)
+    monkeypatch.setattr(node_queue, "_TIMEOUT_TICKS", 1000)
     proxied.parts.dispatcher.observers.add(Mock(call_answered=(answered := Mock())))
     stream, trap = await bring_to(place, proxied, proxy, backend)
     assert (await cancel(direct, stream.batch_id)).status_code == 202
@@ -85,7 +85,7 @@ async def deliver_late(gateway, trap):
 async def test_a_write_does_not_start_on_a_claim_whose_reply_came_after_its_lease(
     start_on, on_redis, direct, proxy, backend, monkeypatch
 ):
-    monkeypatch.setattr(pipeline, "_TIMEOUT_TICKS", 1000)
+    monkeypatch.setattr(node_queue, "_TIMEOUT_TICKS", 1000)
     gateway = await start_on(proxy, **on_redis, lease_ms=200)
     trap = proxy.trap("key_claim", "reply")
     answer = asyncio.create_task(gateway.results(WRITE))
@@ -99,3 +99,4 @@ async def test_a_write_does_not_start_on_a_claim_whose_reply_came_after_its_leas
     assert fates(await answer) == {"write": NOT_RUN}
     assert backend.count() == 0
     assert fate(await direct.one(WRITE)) == "ran"
+    proxy.cut()  # a swallowed trip has no timeout here, and would hold up the shutdown
