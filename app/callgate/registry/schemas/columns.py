@@ -19,7 +19,7 @@ from callgate.registry.schemas.subschemas import Subschema
 MAX_DEPTH = 32
 _SPELLINGS = {
     # A float holds any 15 digits exactly.
-    "number": r"-?(?:0|[1-9][0-9]{0,99})|(?=[-.0-9]{3,16},)-?(?:0|[1-9][0-9]*)\.[0-9]+",
+    "number": r"-?+(?:[1-9][0-9]{0,99}+|0)|(?=[-.0-9]{3,16},)-?(?:0|[1-9][0-9]*)\.[0-9]+",
     "boolean": "true|false",
 }
 _ZERO_FRACTION = re.compile(r"\.0+,")
@@ -74,10 +74,11 @@ def _read_texts(texts: list[str], schema: Subschema) -> list[Any]:
 def _convert_arrays(arrays: list[Any], schema: Subschema, depth: int) -> list[Any]:
     for part in schema.parts:
         if "items" in part.keywords and "prefixItems" not in part.keywords:
-            items = list(chain.from_iterable(arrays))
+            is_one = len(arrays) == 1  # which spares two copies of a long array
+            items = arrays[0] if is_one else list(chain.from_iterable(arrays))
             if (converted := convert_column(items, part.child("items"), depth + 1)) is not items:
                 replacements = iter(converted)
-                arrays = [list(islice(replacements, len(array))) for array in arrays]
+                arrays = [converted] if is_one else [list(islice(replacements, len(array))) for array in arrays]
     return arrays
 
 
