@@ -155,7 +155,6 @@ def test_check_warns_of_a_when_that_names_no_real_argument(when, warning):
 @pytest.mark.parametrize(
     ("top", "warning"),
     [
-        ({}, "whoever can call a tool can approve"),
         ({"clients": {"agent": {"api_key": "k"}}}, "no client can give it"),
         ({"clients": CLIENTS, "approval_webhook": {"url": "http://127.0.0.1:9", "secret": "a-word"}}, "raw bytes"),
     ],

@@ -8,6 +8,7 @@ import callgate
 from tests.client.replay import Replay
 
 TOOLS = {name: {"read_only": name in ("read", "get_weather")} for name in ("read", "write", "get_weather", "charge")}
+TOOLS["pay_out"] = {"approval": True}
 _FOREIGN = ("OPENAI_", "ANTHROPIC_", "GOOGLE_", "GEMINI_", "AWS_", "CALLGATE_")
 
 

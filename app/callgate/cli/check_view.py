@@ -59,6 +59,7 @@ def _backend(backend: dict[str, Any], tools: Sequence[dict[str, Any]]) -> Iterat
 def _row(tool: dict[str, Any]) -> list[str]:
     kind = "write" if tool["write"] else "read" if tool["read_only"] else "repeatable"
     order = [f"after {name}" for name in tool["after"]] + [tool["resource"]] * bool(tool["resource"])
+    order += ["approval"] * ("approval" in tool)
     limits = tool["limits"]["tool"] + [f"{limit} (shared)" for limit in tool["limits"]["backend"]]
     parallel = "yes" if tool["parallel_safe"] else "no"
     return [tool["name"], kind, _RETRIED[tool["retried"]], parallel, _cell(order), _cell(limits)]

@@ -23,6 +23,8 @@ backends:
           arguments: {order_id: "{order_id}"}
           found: {type: array, minItems: 1}
       find_refunds: {read_only: true}
+      pay_out:                   # a person must approve $100 or more
+        approval: {when: {properties: {cents: {minimum: 10000}}}}
       check_stock: {read_only: true}
       read_ledger: {read_only: true}
 

@@ -86,6 +86,29 @@ def verified_write(session: Session) -> None:
     )
 
 
+def approval(session: Session) -> None:
+    """A large payout waits for a person, and one approval permits one run
+    An agent pays out $5,000 and sends a receipt. Neither runs yet:"""
+    calls = [
+        call("pay", "pay_out", cents=500_000),
+        call("receipt", "send_receipt", charge={"$result": "pay", "pointer": "/id"}),
+    ]
+    with session.drawing(500):
+        held = session.run(calls, idempotency_key="payout-1")
+    runs_unapproved = session.ledger()["pay_out"]
+    for request in session.client().approvals():
+        session.client().decide(request["approval_id"], approve=True, by="finance")
+    session.say("Finance approves. The agent resumes twice, then tries the payout under a new key:")
+    with session.drawing(500):
+        resumed = [result for _ in range(2) for result in session.run(calls, idempotency_key="payout-1")]
+        (another,) = session.run([calls[0] | {"id": "another"}])
+    runs, were_held = session.ledger()["pay_out"], all(result.awaited_approval for result in (*held, another))
+    session.check(
+        were_held and _all_ok(resumed) and (runs_unapproved, runs) == (0, 1),
+        f"The shop saw {counted(runs_unapproved, 'payout')} before the approval, and {runs} after it.",
+    )
+
+
 def breaker(session: Session) -> None:
     """A failing backend is left alone, then tried again
     Search goes down. Three failures open its breaker, and a probe closes it."""

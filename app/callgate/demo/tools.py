@@ -95,6 +95,12 @@ async def find_refunds(order_id: int) -> list[dict[str, int]]:
     return [it for it in _shop.last_refunds if it["order_id"] == order_id]
 
 
+async def pay_out(cents: Cents) -> dict[str, Any]:
+    """Send money to the customer's account. From 10000 cents, a person must approve it."""
+    await _shop.work("pay_out", 0.15)
+    return {"id": f"po_{next(_charge_numbers)}", "cents": cents}
+
+
 async def check_stock(item: Name) -> dict[str, Any]:
     """How many of an item are left. Takes 150 ms, and says how many such calls were running."""
     return {"left": _fake_number(item, 100), "at_once": await _shop.work("check_stock", 0.15)}

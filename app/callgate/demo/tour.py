@@ -30,6 +30,7 @@ SCENES: Sequence[Scene] = (
     scenes.uncertain_write,
     scenes.duplicate,
     scenes.verified_write,
+    scenes.approval,
     scenes.breaker,
     scenes.shared_limit,
     scenes.order,

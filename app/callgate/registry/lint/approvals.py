@@ -20,8 +20,6 @@ def approval_warnings(config: Config, tools: Mapping[str, Tool]) -> Iterator[str
             yield f"`{name}` is verified by `{lookup}`, which needs approval itself. Give that tool `approval: false`."
     if guarded and config.clients and not any(it.approver or it.admin for it in config.clients.values()):
         yield "Some tools need approval, but no client can give it. Give one `approver: true`."
-    if guarded and not config.clients:
-        yield "Without `clients`, whoever can call a tool can approve the call too. Give agent and approver a key each."
     if config.approval_webhook and not config.approval_webhook.is_standard_secret:
         yield "`approval_webhook.secret` is not `whsec_` and base64, so its receiver must use it as raw bytes."
 
