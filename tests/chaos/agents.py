@@ -9,6 +9,7 @@ import time
 import aiohttp
 
 from tests.chaos.observations import Cancel, Request, order_of, tenant_of
+from tests.chaos.tools import VERIFIED
 
 MAX_WAIT_S = 60
 """A request that takes longer than this counts as never answered."""
@@ -55,6 +56,9 @@ class HttpAgents(contextlib.AsyncExitStack):
             calls = [{"id": order, **call} for order, call in uncertain.items() if tenant_of(order) == tenant]
             for first in range(0, len(calls), 500):  # a budget of 0 replays outcomes and runs nothing
                 self._seen.final_reads.append(await self._send(calls[first : first + 500], {"budget": 0}))
+        verified = [{"id": order, **call} for order, call in uncertain.items() if call["name"] == VERIFIED]
+        for first in range(0, len(verified), 500):
+            self._seen.last_resends.append(await self._send(verified[first : first + 500], {}))
 
     def cut_connections(self):
         for stream in self._streams:

@@ -62,7 +62,12 @@ def run_twice(seen):
 @check("`ok` for a call that did not succeed")
 def false_successes(seen):
     succeeded = {attempt.order for attempt in seen.attempts if attempt.status == 200}
-    values = [(call, it["result"]) for r in seen.requests for call, it in r.answers() if "error" not in it]
+    answers = [(call, it) for request in seen.requests for call, it in request.answers() if "error" not in it]
+    effects = _effects(seen)
+    for call, result in answers:
+        if result.get("verified") and not (effects[order_of(call)] and result["result"] == [{"order": order_of(call)}]):
+            yield f"{call} was verified as {result['result']}"
+    values = [(call, it["result"]) for call, it in answers if not it.get("verified")]
     values += [(call, it.result) for _, call, it in _client_answers(seen) if it.ok]
     for call, value in values:
         if order_of(call) not in succeeded or value != {"order": order_of(call)}:
@@ -116,10 +121,19 @@ def lost_answers(seen):
     requests = {request.trace_id: request for request in seen.requests}
     for call, result in (answer for request in seen.final_reads for answer in request.answers()):
         for attempt in effects[order_of(call)] if "error" in result else ():
-            request = requests[attempt.trace_id]
+            if (request := requests[attempt.trace_id]) in seen.last_resends:
+                continue  # it was sent after the final reads
             is_in_time = attempt.ended < _listened_until(request, attempt) - JITTER_S
             if attempt.status == 200 and is_in_time and not excuses.answer_was_lost(seen, attempt):
                 yield f"{result} after {attempt} in {request}"
+
+
+@check("Writes with `verify` left uncertain after a last resend")
+def unverified(seen):
+    for request in seen.last_resends:
+        for call in request.calls:
+            if (result := request.results.get(call["id"], {})).get("status") != "ok":
+                yield f"{result} for {call}"
 
 
 def _listened_until(request, attempt):

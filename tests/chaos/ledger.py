@@ -16,13 +16,16 @@ import time
 from collections import deque
 from pathlib import Path
 
+import aiohttp
 from aiohttp import web
 
 from tests.chaos.observations import Attempt
-from tests.chaos.tools import TOOLS
+from tests.chaos.tools import LOOKUP, TOOLS, VERIFIED
 
 _FAILURES = {429: 0.01, 500: 0.01, 503: 0.01, None: 0.005}
 """The share of attempts that end with each status. None drops the connection."""
+_VERIFIED_FAILURES = {500: 0.1, 502: 0.1}
+"""More, so that lookups have work. A 502 leaves the gateway in the same doubt as a 500, but has had no effect."""
 _TIMEOUTS = {1.2: 0.02, 2.5: 0.003}
 """The share of attempts that take so many times the tool's timeout: in time for a late answer, and too late for it."""
 _TICK_S = 0.003
@@ -48,6 +51,10 @@ class Ledger(contextlib.AsyncExitStack):
         self.callback(process.stdin.close)
         self.unreachable_url = f"http://127.0.0.1:{self._listen_without_accepting()}"
 
+    async def stop_failing(self):
+        async with aiohttp.ClientSession() as http:
+            await http.post(f"{self.url}/stop/failing", raise_for_status=True)
+
     async def _read(self, lines):
         async for line in lines:
             match json.loads(line):
@@ -72,6 +79,8 @@ class _Backend:
     def __init__(self, seed):
         self._chance = random.Random(f"{seed} ledger")
         self._serial = itertools.count()
+        self._transfers = set()
+        self._is_failing = True
         self._ticks = deque(maxlen=_LOOP_TURNS_TO_ARRIVE)
 
     async def serve(self):
@@ -91,10 +100,21 @@ class _Backend:
 
     async def _handle(self, request):
         _, name, order = request.path.split("/")
+        if name == "stop":
+            self._is_failing = False
+            return web.Response()
+        if name == LOOKUP:
+            return web.json_response(
+                [{"order": order}] * (order in self._transfers), status=self._draw({503: 0.2}, 200)
+            )
         tool, headers, serial = TOOLS[name], request.headers, next(self._serial)
         trace_id = headers.get("traceparent", "")[3:35] or None
         attempt = Attempt(name, order, trace_id, headers["X-Worker"], self._ticks[0], time.monotonic())
-        attempt.status = self._draw(_FAILURES | {400: tool.refusals}, 200)
+        attempt.status = self._draw(
+            _FAILURES | {400: tool.refusals} | (_VERIFIED_FAILURES if name == VERIFIED else {}), 200
+        )
+        if name == VERIFIED and attempt.took_effect:
+            self._transfers.add(order)
         _report(["began", serial, dataclasses.asdict(attempt)])
         await asyncio.sleep(self._draw(_TIMEOUTS, 0) * tool.timeout_s or self._chance.uniform(*tool.work_s))
         _report(["ended", serial, time.monotonic()])
@@ -103,6 +123,8 @@ class _Backend:
         return web.json_response({"order": order}, status=attempt.status or 500)
 
     def _draw(self, shares, otherwise):
+        if not self._is_failing:
+            return otherwise
         return self._chance.choices([*shares, otherwise], [*shares.values(), 1 - sum(shares.values())])[0]
 
 

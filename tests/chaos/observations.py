@@ -40,7 +40,7 @@ class Attempt:
 
     @property
     def took_effect(self):
-        return self.status not in (400, 429)
+        return self.status not in (400, 429, 502)
 
 
 @dataclass
@@ -118,6 +118,8 @@ class Observations:
     client_jobs: list = field(default_factory=list)
     final_reads: list = field(default_factory=list)
     """Those of `requests` that asked again for uncertain writes, once all faults were over."""
+    last_resends: list = field(default_factory=list)
+    """Those of `requests` that then sent the uncertain writes with `verify` once more, in earnest."""
     short_timeouts: dict = field(default_factory=dict)
     """The seconds of a call's own `timeout_ms`, by its order."""
     cancels: list = field(default_factory=list)

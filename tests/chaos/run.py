@@ -12,7 +12,7 @@ from tests.chaos.excuses import RECOVERY_S
 from tests.chaos.faults import Faults, Site
 from tests.chaos.ledger import Ledger
 from tests.chaos.observations import Observations
-from tests.chaos.tools import LIMITS
+from tests.chaos.tools import ABSENT_AFTER_S, LIMITS
 from tests.chaos.workload import Workload
 from tests.support.system import eventually
 
@@ -36,7 +36,8 @@ async def run(seed, seconds, source=None, until=lambda seen: False):
                     await Faults(seed, site, agents, seen).inject(stop_faults)
                     stop_jobs.set()
                 await eventually(lambda: not ledger.running)
-                await asyncio.sleep(RECOVERY_S)
+                await ledger.stop_failing()
+                await asyncio.sleep(RECOVERY_S + ABSENT_AFTER_S)
                 await agents.ask_again_for_uncertain_writes()
         seen.crashes = site.crashes()
     return seen

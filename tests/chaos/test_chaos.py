@@ -93,6 +93,8 @@ BREACHES = [
     (checks.false_doubts, {"requests": [request(failed("timeout", True, 1), call=CALL | {"name": UNREACHABLE})]}),
     (checks.unread_keys, {"requests": [request(NOT_RUN, trace_id="resend", sent_at=20)], "attempts": [attempt()]}),
     (checks.lost_answers, LATE_ANSWER),
+    (checks.unverified, {"last_resends": [request(TIMED_OUT)]}),
+    (checks.false_successes, {"requests": [request(OK | {"verified": True, "result": [{"order": "7"}]})]}),
     (checks.forgotten_tries, {"client_jobs": [client_job(TIMED_OUT, NOT_RUN)]}),
     (checks.forgotten_tries, {"client_jobs": [client_job(OK, TIMED_OUT)]}),
     (checks.wrong_messages, {"client_jobs": [client_job(TIMED_OUT, TIMED_OUT, [{"role": "tool", "content": "No"}])]}),

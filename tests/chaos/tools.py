@@ -11,6 +11,10 @@ SLOTS, RATE = 3, 10
 UNREACHABLE = "unreachable"
 """A write whose backend never accepts a connection, so that no attempt of it is ever sent."""
 
+VERIFIED, LOOKUP = "transfer", "find_transfers"
+"""An audited write with `verify`, and the read that asks the ledger about it."""
+ABSENT_AFTER_S = 1
+
 
 @dataclass(frozen=True)
 class Tool:
@@ -34,8 +38,17 @@ class Tool:
 _READ = {"read_only": True}
 _LIMITED = {"max_wait_ms": 1000, "breaker": False}  # an open breaker would leave the limit idle
 
+_VERIFY = {
+    "tool": LOOKUP,
+    "arguments": {"order": "{order}"},
+    "found": {"type": "array", "minItems": 1},
+    "absent": {"type": "array", "maxItems": 0},
+    "absent_after_ms": ABSENT_AFTER_S * 1000,
+}
+
 TOOLS = {
     "charge": Tool(),
+    VERIFIED: Tool({"verify": _VERIFY, "audit": True, "breaker": False}),
     "check": Tool(_READ, refusals=0.3),
     "pay": Tool({"after": ["check"]}),
     "refund": Tool(_LIMITED | {"max_concurrency": SLOTS}, work_s=(0.05, 0.3)),
@@ -78,6 +91,7 @@ def backends(ledger, worker):
         name: {"path": f"/{name}/{{order}}", "timeout_ms": round(tool.timeout_s * 1000), **tool.policy}
         for name, tool in TOOLS.items()
     }
+    tools[LOOKUP] = {"path": f"/{LOOKUP}/{{order}}", "read_only": True, "breaker": False}
     unreachable = {UNREACHABLE: {"path": "/", "timeout_ms": 150, "max_attempts": 2, "breaker": False}}
     return {
         "bank": {"type": "http", "base_url": ledger.url, "headers": {"X-Worker": worker}, "tools": tools},

@@ -4,7 +4,7 @@ import itertools
 import random
 from collections import deque
 
-from tests.chaos.tools import TOOLS, UNREACHABLE
+from tests.chaos.tools import TOOLS, UNREACHABLE, VERIFIED
 
 
 class Workload:
@@ -15,7 +15,7 @@ class Workload:
 
     def payments(self):
         """Keyed writes, some of which other jobs send too, beside an unkeyed write and one that cannot be sent."""
-        calls = [self._charge() for _ in range(7)] + [self._call("charge", keyed=False)]
+        calls = [self._charge() for _ in range(7)] + [self._call("charge", keyed=False), self._call(VERIFIED)]
         if self._chance.random() < 0.2:
             calls.append(self._call(UNREACHABLE, keyed=False))
         return self._job(calls, impatience=0.1)
