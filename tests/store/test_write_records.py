@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from callgate.store import Resolution
+from callgate.store import ClaimTerms, Free, Held, Resolution
 from callgate.store.records import claim_keys
 from tests.faults.checks import UNKNOWN, fates
 from tests.support.gateways import call
@@ -59,6 +59,16 @@ async def test_what_release_0_1_0_leaves_behind_does_not_count_for_its_next_clai
     assert (await resolve(gateway, doubt, happened=True)).status_code == 200
     assert (await read_key(gateway, doubt)).json()["call"] is None
     assert len(await trail(gateway)) == 2
+
+    await gateway.http.delete(f"/v1/keys/{doubt['key_digest']}")
+    assert (await gateway.one(call("a", key="k"), headers=by(user="alice")))["status"] == "ok"
+
+
+async def test_a_claim_that_its_release_has_overtaken_is_not_acquired(store, monkeypatch):
+    monkeypatch.setattr(store.context.leases, "token", lambda: "token")
+    await store.pipeline.run("key_release", claim_keys(store.context, DIGEST), "token", 1, parse=bool)
+    claim = store.claim(ClaimTerms(DIGEST, "args", "tool", "", False, 1, 1))
+    assert (await claim.acquire(announce=False), await claim.read()) == (Held(0), Free())
 
 
 @pytest.mark.parametrize("has_lapsed", [False, True])

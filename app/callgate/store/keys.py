@@ -69,6 +69,7 @@ _PLAIN_STATES: dict[bytes, KeyState] = {
     b"taken_over": Acquired(is_takeover=True),
     b"conflict": Conflict(),
     b"lapsed": Lapsed(),
+    b"barred": Held(lease_left_ms=0),  # the claim was overtaken by its own release. Another needs a new token
 }
 
 
@@ -244,7 +245,6 @@ class Claim:
 
 
 def _parse_state(reply: list[Any]) -> KeyState:
-    """Each claim has a new token, so only a command that arrives late, and is no longer heard, finds it revoked."""
     if reply[0] == b"claimed":
         return Held(lease_left_ms=reply[1])
     if reply[0] == b"large":

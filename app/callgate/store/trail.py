@@ -22,7 +22,7 @@ from callgate.store.context import StoreContext
 from callgate.store.records import SHARDS, trail_key
 
 _READ_ENTRIES = 64
-_READS_AT_ONCE = 16  # Redis serves nobody else while it runs the operations of one round trip
+_READS_AT_ONCE = 8  # Redis serves nobody else while it runs the operations of one round trip
 _MAX_READS = 3 * len(SHARDS)
 _SETTLE_MS = 1000
 """A follower stays this far behind Redis's clock, in case that is set back or a replica with another takes over."""

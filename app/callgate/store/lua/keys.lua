@@ -177,7 +177,7 @@ end
 local function revoke_last_owner(key)
   local owner, claimed, claim = fields_of(key, 'owner', 'claimed', 'claim')
   local token = owner or claim_token(claimed, claim)
-  if token then
+  if token and token ~= '' then -- release 0.1.0 keeps no token with an outcome
     redis.call('HSET', key, 'bar:' .. token, 1)
   end
 end
