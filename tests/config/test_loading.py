@@ -122,6 +122,6 @@ def test_the_example_in_the_manual(tmp_path, monkeypatch):
         monkeypatch.setenv(name, name.lower())
     monkeypatch.delenv("REDIS_URL", raising=False)
     config = load_config(write(tmp_path, re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1]))
-    tools = Registry(config).visible_to(Identity("assistant", config.clients["assistant"].tools))
+    tools = Registry(config).snapshot.tools_of(Identity("assistant", config.clients["assistant"].tools))
     assert {name: tool.is_write for name, tool in tools.items()} == {"get_invoice": False, "pay_invoice": True}
     assert tools["pay_invoice"].bind({"number": "7"}, {"account": "a7"}) == {"number": "7", "account": "a7"}

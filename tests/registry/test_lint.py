@@ -139,3 +139,16 @@ def test_a_warning_of_tls_settings_that_a_url_does_not_use(scheme, count):
     section = {"type": "http", "base_url": f"{scheme}://127.0.0.1:9", "tls": {}, "tools": {}}
     warnings = list(lint.warn(Registry(load_config({"backends": {"shop": section}})), is_complete=True))
     assert ["`tls` of backend `shop` has no effect" in it for it in warnings] == [True] * count
+
+
+@pytest.mark.parametrize(
+    ("per", "words"),
+    [
+        ({"context.tenant": {"max_concurrency": 5}}, None),
+        ({"context.tenant": {"max_concurrency": 6}}, "allows 6 at once, which is never reached"),
+        ({"client": {"rate_limit": "1/s"}}, "there are no `clients`"),
+    ],
+)
+def test_a_tenants_limit_that_does_nothing(per, words):
+    warnings = list(lint.warn(registry_of(max_concurrency=5, per=per), is_complete=True))
+    assert [words in warning for warning in warnings] == ([True] if words else [])

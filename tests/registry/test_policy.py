@@ -114,4 +114,4 @@ def test_a_published_name_in_a_setting_is_a_fault(setting):
 )
 def test_a_client_sees_only_its_tools(patterns, names):
     registry = registry_of({"get_a": {}, "Get_b": {}, "put": {}})
-    assert list(registry.visible_to(Identity("client", patterns))) == names
+    assert list(registry.snapshot.tools_of(Identity("client", patterns))) == names

@@ -46,7 +46,7 @@ def create_app(config: Config | Mapping[str, Any] | str | os.PathLike[str]) -> F
     )
     app.state.gateway = gateway
     app.add_middleware(BufferingMiddleware, budget=gateway.memory)
-    app.add_middleware(AuthMiddleware, take_snapshot=lambda: gateway.snapshot)
+    app.add_middleware(AuthMiddleware, take_snapshot=lambda: gateway.registry.snapshot)
     answer_with_problems(app)
     # The busiest route has nothing for FastAPI to inject, so it is served bare. Its router only documents it.
     app.add_route("/v1/batches", batches.run_batch, ["POST"], include_in_schema=False)

@@ -12,7 +12,6 @@ from callgate.dispatch import Dispatcher
 from callgate.dispatch.orphans import Orphans
 from callgate.memory import MemoryBudget
 from callgate.registry import Registry
-from callgate.registry.snapshot import Snapshot
 from callgate.store import Store
 from callgate.telemetry.logs import Logs
 from callgate.telemetry.metrics import Metrics
@@ -39,15 +38,7 @@ class Gateway:
         self.dispatcher.observers.add(Logs(config))
         self.closing = asyncio.Event()
         """Set once it has drained. Streams that follow other workers' batches then end, to be resumed elsewhere."""
-        self._snapshot = Snapshot(config, self.registry.tools, self.registry.scrub)
         self._drain_ends: float | None = None
-
-    @property
-    def snapshot(self) -> Snapshot:
-        """For a request that arrives now."""
-        if self._snapshot.tools is not self.registry.tools:
-            self._snapshot = Snapshot(self.config, self.registry.tools, self.registry.scrub)
-        return self._snapshot
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:

@@ -1,8 +1,7 @@
 """All tools of all backends, by name, as each client may see them."""
 
 import asyncio
-from collections.abc import Iterator, Mapping
-from fnmatch import fnmatchcase
+from collections.abc import Iterator
 from functools import partial
 from graphlib import CycleError, TopologicalSorter
 from pkgutil import resolve_name
@@ -11,8 +10,8 @@ from callgate.backends.base import Backend
 from callgate.config import Config, ConfigError
 from callgate.config.backends import ImportedConfig
 from callgate.config.faults import Place
-from callgate.model import Identity
 from callgate.registry.secrets import scrubber
+from callgate.registry.snapshot import Snapshot
 from callgate.registry.tool import Tool, UnfitTool
 
 _BACKENDS = {  # imported when used: the MCP SDK alone takes a second
@@ -36,7 +35,8 @@ class Registry:
         self.skipped: dict[str, dict[str, str]] = {name: {} for name in self.backends}
         """For each backend, what could not be made a tool, with the reason."""
         self.scrub = scrubber(config)
-        self._views: dict[str, dict[str, Tool]] = {}
+        self.snapshot = Snapshot(config, self.tools, self.scrub)
+        """For a request that arrives now."""
         self._faults: dict[str, list[str]] = {}
         for name in self.backends:
             self._load(name)
@@ -58,14 +58,6 @@ class Registry:
     async def close(self) -> None:
         await asyncio.gather(*(backend.close() for backend in self.backends.values()))
 
-    def visible_to(self, client: Identity) -> Mapping[str, Tool]:
-        if client.tools is None:
-            return self.tools
-        if client.name not in self._views:
-            allowed = (name for name in self.tools if any(fnmatchcase(name, pattern) for pattern in client.tools or ()))
-            self._views[client.name] = {name: self.tools[name] for name in allowed}
-        return self._views[client.name]
-
     def _load(self, backend: str) -> None:
         """Replace one backend's tools. A name that another backend has stays with that one."""
         catalog = self.backends[backend].catalog()
@@ -85,7 +77,7 @@ class Registry:
                 theirs = unfit.key == "input_schema" and not operation.settings.input_schema
                 if not (theirs and isinstance(self.config.backends[backend], ImportedConfig)):
                     faults.append(self.config.source.fault((*place, unfit.key) if unfit.key else place, str(unfit)))
-        self.tools, self._views = tools, {}
+        self.tools, self.snapshot = tools, Snapshot(self.config, tools, self.scrub)
 
     def _verify(self, *, reached: bool) -> None:
         faults = [fault for found in self._faults.values() for fault in found]

@@ -8,7 +8,7 @@ from dataclasses import replace
 from fastapi import APIRouter, Request, Response
 
 from callgate import jsonio
-from callgate.api.auth import client_of
+from callgate.api.auth import client_of, snapshot_of
 from callgate.api.gateway import gateway_of
 from callgate.api.mcp import messages, mirrors, tools
 from callgate.api.mcp.messages import LEGACY, MODERN, SERVER, Code, Fault, Message
@@ -48,7 +48,7 @@ async def serve_mcp(request: Request) -> Response:
 def _ask(request: Request, message: Message) -> bytes:
     match message.method, message.is_modern:
         case "tools/list", is_modern:
-            visible = gateway_of(request).registry.visible_to(client_of(request))
+            visible = snapshot_of(request).tools_of(client_of(request))
             listed = [tools.describe(visible[name], message) for name in sorted(visible)]
             return message.answer({"tools": listed, **(_UNCACHED if is_modern else {})})
         case "server/discover", True:
@@ -66,12 +66,12 @@ def _ask(request: Request, message: Message) -> bytes:
 async def _call(request: Request, message: Message) -> Response:
     """A batch of one. It belongs to the dispatcher, and so runs on and is recorded if the client leaves."""
     gateway, caller, call = gateway_of(request), _caller(request, message), tools.call_of(message)
-    tool = gateway.registry.visible_to(caller.client).get(call.name)
+    tool = snapshot_of(request).tools_of(caller.client).get(call.name)
     if tool and message.is_modern:
         mirrors.check_arguments(request.headers, (tool.published.schema, tool.input_schema), call.arguments)
     takes_stream = "text/event-stream" in request.headers.get("accept", "")
     wants_progress = takes_stream and message.progress_token is not None
-    batch = gateway.dispatcher.open(gateway.snapshot, caller, Options(progress=wants_progress), [call])
+    batch = gateway.dispatcher.open(snapshot_of(request), caller, Options(progress=wants_progress), [call])
     batch.close()
     if wants_progress:
         return EventStream(batch.id, _with_progress(message, tool, batch), is_over=lambda: batch.has_ended)

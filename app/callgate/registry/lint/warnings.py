@@ -34,6 +34,7 @@ def warn(registry: Registry, *, is_complete: bool) -> Iterator[str]:
         if is_complete and client.tools and not visible:
             yield f"The patterns in `tools`{whose} match no tool, so it can call nothing."
     yield from _unused_tls(registry.config)
+    yield from _idle_tenant_limits(registry)
     yield from approval_warnings(registry.config, registry.tools)
     if unset := registry.config.source.unset:
         yield f"Stand-ins took the place of variables that are not set: {', '.join(sorted(unset))}."
@@ -43,7 +44,21 @@ def lists_of_tools(registry: Registry) -> Iterator[tuple[Identity, Mapping[str, 
     """Each client, the tools that it sees, and the words that name it in a warning."""
     clients = registry.config.clients or {}
     for client in [Identity(name, section.tools) for name, section in clients.items()] or [Identity()]:
-        yield client, registry.visible_to(client), f" of client `{client.name}`" if clients else ""
+        yield client, registry.snapshot.tools_of(client), f" of client `{client.name}`" if clients else ""
+
+
+def _idle_tenant_limits(registry: Registry) -> Iterator[str]:
+    config = registry.config
+    sections = {f"backend `{name}`": section for name, section in config.backends.items()}
+    for owner, section in (sections | {f"tool `{name}`": it.settings for name, it in registry.tools.items()}).items():
+        if "client" in section.per and not config.clients:
+            yield f"`per.client` of {owner} counts all callers as one, since there are no `clients`."
+        for field, quota in section.per.items():
+            if section.max_concurrency and (quota.max_concurrency or 0) > section.max_concurrency:
+                yield (
+                    f"`per.{field}` of {owner} allows {quota.max_concurrency} at once, which is never reached: "
+                    f"all together may have {section.max_concurrency}."
+                )
 
 
 def _unused_tls(config: Config) -> Iterator[str]:
