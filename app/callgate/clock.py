@@ -19,12 +19,10 @@ class Timer(Protocol):
 class Clock:
     """The real clock. The dispatcher takes all its time and randomness from one of these."""
 
-    def now(self) -> float:
+    def __init__(self) -> None:
+        self.now: Callable[[], float] = time.monotonic
         """Seconds, from an arbitrary start."""
-        return time.monotonic()
-
-    def call_later(self, seconds: float, callback: Callable[[], object]) -> Timer:
-        return _start_timer(seconds, callback)
+        self.call_later: Callable[[float, Callable[[], object]], Timer] = _start_timer
 
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)

@@ -113,11 +113,13 @@ class EventStream(Response):
             await self._write(b": still here\n\n")
 
 
-def _frames(events: list[Event]) -> Iterator[bytes]:
+def _frames(events: list[Event]) -> list[bytes]:
+    """In parts, so that a large result is not copied whole."""
+    parts: list[bytes] = []
     for event in events:
-        yield b"event: %s\n%sdata: " % (event.name.encode(), b"" if event.id is None else b"id: %d\n" % event.id)
-        yield event.data
-        yield b"\n\n"
+        id_line = b"" if event.id is None else b"id: %d\n" % event.id
+        parts += b"event: %s\n%sdata: " % (event.name.encode(), id_line), event.data, b"\n\n"
+    return [b"".join(parts)] if sum(map(len, parts)) <= PIECE_BYTES else parts
 
 
 def _pieces(parts: Iterable[bytes]) -> Iterator[tuple[bytes, bool]]:

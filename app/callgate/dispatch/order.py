@@ -96,6 +96,7 @@ class Order:
         """`at_once`: one `add` brings all steps, so locks that all of them share can be left out."""
         self._serial = serial
         self._at_once = at_once
+        self._has_rules = True
         self._count = 0
         self._by_id: dict[str, _Group] = {}
         self._by_tool: dict[str, _Group] = {}
@@ -103,10 +104,14 @@ class Order:
 
     def add(self, steps: Sequence[Step]) -> list[Step]:
         """Returns those that need not wait, by rank. Raises OrderError, and has then changed nothing."""
-        ranked = _ranked(steps) if any(step.needs or step.after for step in steps) else steps
+        has_dependencies = any(step.needs or step.after for step in steps)
+        ranked = _ranked(steps) if has_dependencies else steps
         if self._at_once and not any(is_exclusive for step in steps for _, is_exclusive in step.locks):
-            for step in steps:
-                step.locks = ()
+            self._has_rules = has_dependencies or self._serial
+            for rank, step in enumerate(ranked):
+                step.rank, step.locks = rank, ()
+        if not self._has_rules:  # as in most batches
+            return list(steps)
         for step in ranked:
             step.rank, self._count = self._count, self._count + 1
             (self._by_tool.get(step.tool) or self._by_tool.setdefault(step.tool, _Group())).open += 1
@@ -126,6 +131,8 @@ class Order:
 
         `held_by` is the request for approval that holds the step back. Such a step has not failed.
         """
+        if not self._has_rules:
+            return []
         step.is_answered, ok = True, ok or held_by is not None
         touched: list[Step] = []
         for group in filter(None, (self._by_id.get(step.id), self._by_tool[step.tool])):

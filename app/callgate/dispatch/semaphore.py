@@ -51,7 +51,8 @@ class Slot:
     def spend(self) -> None:
         self._is_spent = True
         self._semaphore.budget.reserved -= 1
-        self._semaphore.serve()
+        if not self._semaphore.budget.available:  # those that hoped for this unit to come back are now refused
+            self._semaphore.serve()
 
     def release(self) -> None:
         """Also withdraws a request that is still queued."""

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import partial
 from typing import Any, NamedTuple
 
 from callgate.config.policy import BreakerPolicy
@@ -60,22 +61,19 @@ class Breaker:
         self._keys = [context.key("breaker", tool)]
         self._policy = policy
         self._generation = 0
-        self._open_until: float | None = None
+        self.is_open = False
+        self._open_until = 0.0
         self._probing_until = 0.0
         self._paused_until = 0.0
         self._unreported_successes = 0
         self._seen_at = self._asked_at = self._invalidated_at = -math.inf
-        self._pending: asyncio.Future[_Reply] | None = None
+        self._pending: asyncio.Event | None = None  # is set when the latest question has been answered
         context.signals.listen(self._keys[0], self._invalidate)
-
-    @property
-    def is_open(self) -> bool:
-        return self._open_until is not None and self._policy is not None
 
     @property
     def retry_after_ms(self) -> int:
         """How long calls will be refused, as far as is known. 0 if one may go, if only as the probe."""
-        if self._policy is None or self._open_until is None:
+        if not (self._policy and self.is_open):
             return 0
         now = time.monotonic()
         if now < self._probing_until:
@@ -91,10 +89,18 @@ class Breaker:
         if self._asked_at < self._invalidated_at or self._asked_at < time.monotonic() - _REFRESH_S:
             self._report()
 
+    @property
+    def is_stale(self) -> bool:
+        """Whether the view is too old to act on, and the answer to `refresh` is on its way."""
+        return self._pending is not None and self._seen_at < max(time.monotonic() - _FRESH_S, self._invalidated_at)
+
     async def wait_until_fresh(self) -> None:
-        """Wait for the answer to `refresh`, if the view is too old to act on."""
-        if self._pending and self._seen_at < max(time.monotonic() - _FRESH_S, self._invalidated_at):
-            await asyncio.wait([self._pending])
+        if self._pending and self.is_stale:
+            await self._pending.wait()
+
+    def permit(self) -> BreakerPermit:
+        """For an attempt while the breaker is closed. `release` is due for it."""
+        return BreakerPermit(self._generation)
 
     async def admits(self, permit: BreakerPermit) -> bool:
         """Whether an attempt may start, as the probe if need be. `release` is due for the permit in any case."""
@@ -113,22 +119,18 @@ class Breaker:
     def release(self, permit: BreakerPermit, verdict: Verdict, on_change: Callable[[bool], None]) -> None:
         """Count an attempt. If that opens or closes the breaker, `on_change` is told whether it is now open."""
 
-        def answered(reply: asyncio.Future[_Reply]) -> None:
-            if not reply.exception() and (effect := reply.result().effect) in (b"opened", b"closed"):
-                on_change(effect == b"opened")
-
         if self._policy is None:
             return
         if probe := permit.probe:
             probe.lease.drop()
             self._invalidate()
             arguments = probe.token, verdict.value, self._policy.cooldown_ms
-            self._ask("breaker_probed", *arguments).add_done_callback(answered)
+            self._ask("breaker_probed", *arguments).add_done_callback(partial(_tell_of_change, on_change))
         elif permit.generation != self._generation:
             return
         elif verdict is Verdict.FAILURE:
             self._invalidate()
-            self._report(failures=1).add_done_callback(answered)
+            self._report(failures=1).add_done_callback(partial(_tell_of_change, on_change))
         elif verdict is Verdict.SUCCESS:
             self._unreported_successes += 1
             if self._unreported_successes == 1:
@@ -158,12 +160,14 @@ class Breaker:
 
     def _ask(self, operation: str, *arguments: Any) -> asyncio.Future[_Reply]:
         asked_at = self._asked_at = time.monotonic()
-        reply = self._pending = self._context.pipeline.run(operation, self._keys, *arguments, parse=_Reply._make)
-        reply.add_done_callback(lambda _: self._update_view(reply, asked_at))
+        answered = self._pending = asyncio.Event()
+        reply = self._context.pipeline.run(operation, self._keys, *arguments, parse=_Reply._make)
+        reply.add_done_callback(lambda _: self._update_view(reply, asked_at, answered))
         return reply
 
-    def _update_view(self, reply: asyncio.Future[_Reply], asked_at: float) -> None:
-        if reply is self._pending:
+    def _update_view(self, reply: asyncio.Future[_Reply], asked_at: float, answered: asyncio.Event) -> None:
+        answered.set()
+        if answered is self._pending:
             self._pending = None
         if reply.exception():
             self._probing_until = 0.0
@@ -172,7 +176,13 @@ class Breaker:
             if state.generation != self._generation:
                 self._generation, self._unreported_successes = state.generation, 0
             self._seen_at = asked_at
-            self._open_until = now + state.open_ms / 1000 if state.open_ms >= 0 else None
+            self.is_open = state.open_ms >= 0 and self._policy is not None
+            self._open_until = now + state.open_ms / 1000
             self._probing_until = now + state.probing_ms / 1000
             if state.paused_ms:
                 self._paused_until = max(self._paused_until, asked_at + state.paused_ms / 1000)
+
+
+def _tell_of_change(on_change: Callable[[bool], None], reply: asyncio.Future[_Reply]) -> None:
+    if not reply.exception() and (effect := reply.result().effect) in (b"opened", b"closed"):
+        on_change(effect == b"opened")

@@ -20,5 +20,9 @@ class StoreContext:
     batch_ttl_ms: int
 
     def key(self, kind: str, tag: str, rest: str = "") -> str:
-        """The name of a Redis key. In a cluster, keys with the same `tag` are in the same slot."""
-        return f"{self.pipeline.prefix}:{kind}:{{{tag}}}{rest}"
+        return key_name(self.pipeline.prefix, kind, tag, rest)
+
+
+def key_name(prefix: str, kind: str, tag: str, rest: str = "") -> str:
+    """The name of a Redis key. In a cluster, keys with the same `tag` are in the same slot."""
+    return f"{prefix}:{kind}:{{{tag}}}{rest}"

@@ -57,7 +57,7 @@ class Lease:
     @property
     def is_unbroken(self) -> bool:
         """Whether it has been live all along, so that no other worker can have been told that it had lapsed."""
-        return not self._has_lapsed and self.is_live
+        return not self._has_lapsed and time.monotonic() < self.asked_at + self._leases.length_s
 
     def extend(self, asked_at: float) -> None:
         self._has_lapsed = not self.is_unbroken

@@ -156,8 +156,9 @@ class NodeQueue:
         operations, size, queue = list[Operation](), 0, lane.queue
         while queue and len(operations) < lane.max_operations and size < lane.max_bytes:
             operation = queue.popleft()
-            operation.complete()
-            if self._has_room_for(operation):
+            if operation.late_arguments:
+                operation.complete()
+            if not operation.size or self._has_room_for(operation):
                 operations.append(operation)
                 size += operation.size
         lane.is_leaving = False
@@ -171,7 +172,7 @@ class NodeQueue:
     def _has_room_for(self, operation: Operation) -> bool:
         """Whether a small, required operation has room is left to Redis."""
         size, is_optional = operation.size, operation.is_optional
-        if size and (is_optional or size > SMALL_BYTES) and not self.headroom.fits(size, is_optional=is_optional):
+        if (is_optional or size > SMALL_BYTES) and not self.headroom.fits(size, is_optional=is_optional):
             self._fail_for_room(operation)
             return False
         self.headroom.take(size)

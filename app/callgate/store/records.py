@@ -1,10 +1,11 @@
 """How keys are named, and how outcomes and events are written in Redis. Later releases must read all of this."""
 
 from collections.abc import Sequence
+from functools import cache
 
 from callgate import jsonio
 from callgate.model import Error, Event, Kind, Outcome
-from callgate.store.context import StoreContext
+from callgate.store.context import StoreContext, key_name
 
 SHARDS = [f"{shard:02x}" for shard in range(256)]
 """Keys are grouped by the first byte of their digest. Each group has one slot in a cluster, and lists of its own."""
@@ -12,16 +13,25 @@ SHARDS = [f"{shard:02x}" for shard in range(256)]
 
 def claim_keys(context: StoreContext, digest: str) -> tuple[str, str, str]:
     """An idempotency key's record, and its shard's list of uncertain writes and audit trail."""
-    shard = digest[:2]
-    return context.key("key", shard, digest[2:]), uncertain_key(context, shard), trail_key(context, shard)
+    start_of_record, uncertain, trail = _keys_of_shard(context.pipeline.prefix, digest[:2])
+    return start_of_record + digest[2:], uncertain, trail
+
+
+@cache
+def _keys_of_shard(prefix: str, shard: str) -> tuple[str, str, str]:
+    return (
+        key_name(prefix, "key", shard),
+        key_name(prefix, "uncertain", shard, ":v1"),
+        key_name(prefix, "trail", shard, ":v1"),
+    )
 
 
 def uncertain_key(context: StoreContext, shard: str) -> str:
-    return context.key("uncertain", shard, ":v1")
+    return _keys_of_shard(context.pipeline.prefix, shard)[1]
 
 
 def trail_key(context: StoreContext, shard: str) -> str:
-    return context.key("trail", shard, ":v1")
+    return _keys_of_shard(context.pipeline.prefix, shard)[2]
 
 
 def sweep_cursor_key(context: StoreContext, shard: str) -> str:

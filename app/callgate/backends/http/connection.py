@@ -164,7 +164,8 @@ class Connection(asyncio.Protocol):
             return
         reader = exchange.reader
         is_done = reader.feed(data)
-        if (size := reader.size_to_come()) and (room := exchange.attempt.make_room(size, reader.received)):
+        size = 0 if is_done and not reader.is_compressed else reader.size_to_come()
+        if size and (room := exchange.attempt.make_room(size, reader.received)):
             self._transport.pause_reading()  # the rest of the answer waits in the network and in the backend
             room.add_done_callback(partial(self._read_on, exchange, is_done))
         elif is_done:

@@ -2,6 +2,7 @@
 
 import gzip
 import zlib
+from functools import lru_cache
 from io import BytesIO
 
 import httptools
@@ -43,13 +44,14 @@ class ResponseReader:
 
     __slots__ = (
         *("_chunks", "_error", "_head_bytes", "_head_only", "_headers", "_is_done", "_max_bytes", "_parser", "_room"),
-        *("_status", "is_reusable", "received"),
+        *("_status", "is_compressed", "is_reusable", "received"),
     )
 
     def __init__(self, max_bytes: int, *, head_only: bool = False) -> None:
         """`head_only` is for HEAD and CONNECT, whose answers have no body whatever their headers say."""
         self.is_reusable = False
         """The response has ended, allows another on the connection, and nothing has followed it."""
+        self.is_compressed = False
         self.received = 0
         """Bytes of body so far."""
         self._max_bytes = max_bytes
@@ -136,7 +138,7 @@ class ResponseReader:
             raise _StopParsing
         if self._status:
             return  # a trailer
-        key, text = name.strip().decode("latin-1").lower(), value.strip().decode("utf-8", "replace")
+        key, text = _field_name(name), value.strip().decode("utf-8", "replace")
         if key not in self._headers:
             self._headers[key] = text
         elif key == "transfer-encoding":  # the parser heeds all of these; of any other name, the first counts
@@ -152,6 +154,7 @@ class ResponseReader:
         self._status = status
         self._room = self._max_bytes if 200 <= status < 300 else ERROR_BODY_BYTES
         if "content-encoding" in self._headers:
+            self.is_compressed = True
             self._room += self._room // 8 + 1024  # data that does not compress grows a little
         if self._head_only:
             # The parser does not know the method, and would take stray chunk sizes for the body that it expects.
@@ -179,6 +182,11 @@ class ResponseReader:
 
     def _announces_body(self) -> bool:
         return self._headers.get("content-length", "0") != "0" or "transfer-encoding" in self._headers
+
+
+@lru_cache(maxsize=128)
+def _field_name(name: bytes) -> str:
+    return name.strip().decode("latin-1").lower()
 
 
 def _decompress(data: bytes, encoding: str, max_bytes: int) -> bytes:
