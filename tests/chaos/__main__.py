@@ -13,7 +13,7 @@ from tests.bench.report import heading, show
 from tests.chaos.broken import BROKEN_COPIES
 from tests.chaos.checks import CHECKS, judged_together
 from tests.chaos.run import run
-from tests.chaos.tools import LIMITS, VERIFIED
+from tests.chaos.tools import GUARDED, LIMITS, VERIFIED
 
 _SHOWN_BREACHES = 3
 
@@ -66,6 +66,8 @@ def _show_work(seen):
     sent = Counter(it.order for it in seen.attempts if it.tool == VERIFIED and it.status not in (400, 429))
     show("Writes that a lookup found", len({it["key_digest"] for it in answers if it.get("verified")}))
     show("Writes sent again after a lookup", sum(count > 1 for count in sent.values()))
+    runs = sum(it.tool == GUARDED and it.took_effect for it in seen.attempts)
+    show("Approvals given", len(seen.approvals), f"{runs} runs on them")
     heading(f"Faults: {seen.faults.total()}")
     for kind, count in sorted(seen.faults.items()):
         show(kind, count)

@@ -51,6 +51,22 @@ BROKEN_COPIES = [
         new="not (is_write and error.may_have_run) or error.kind is Kind.TIMEOUT",
     ),
     BrokenCopy(
+        "pending-runs",
+        "A call that finds its request pending runs",
+        checks.unapproved,
+        "store/lua/approvals.lua",
+        old="return { 'found', approval_record(open.pending) }",
+        new="return { 'reserved' }",
+    ),
+    BrokenCopy(
+        "unspent-approvals",
+        "An approval is given back after its run",
+        checks.approval_reused,
+        "store/approvals.py",
+        old='"spent" if is_spent else "approved"',
+        new='"approved"',
+    ),
+    BrokenCopy(
         "freed-slots",
         "A deadline frees running writes' slots",
         checks.over_slots,

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from tests.chaos import excuses
 from tests.chaos.excuses import JITTER_S
 from tests.chaos.observations import order_of, says_not_run
-from tests.chaos.tools import LEASE_S, LIMITS, TOOLS, UNREACHABLE
+from tests.chaos.tools import GUARDED, LEASE_S, LIMITS, TOOLS, UNREACHABLE
 
 CHECKS = []
 _RATE_WINDOWS = 10
@@ -169,6 +169,28 @@ def wrong_messages(seen):
             texts = [message["content"] for message in job.messages if message["role"] == "tool"]
             if [text.replace(" ", "") for text in texts] != [it.text.replace(" ", "") for it in job.results]:
                 yield str(job)
+
+
+# Approval
+
+
+@check("Runs without an approval")
+def unapproved(seen):
+    for attempt in seen.attempts:
+        if attempt.tool == GUARDED and not _approvals_before(seen, attempt):
+            yield str(attempt)
+
+
+@check("Runs beyond one for each approval")
+def approval_reused(seen):
+    for attempts in _effects(seen).values():
+        for runs, attempt in enumerate(attempts, 1):
+            if attempt.tool == GUARDED and 0 < (approvals := _approvals_before(seen, attempt)) < runs:
+                yield f"{attempts[:runs]} after {approvals} approvals"
+
+
+def _approvals_before(seen, attempt):
+    return sum(it.order == attempt.order and it.sent_at < attempt.began for it in seen.approvals)
 
 
 # Order and cancels

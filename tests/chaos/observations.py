@@ -102,6 +102,14 @@ class Cancel:
 
 
 @dataclass
+class Approval:
+    """One request for approval that was approved, however often that decision was sent."""
+
+    order: str
+    sent_at: float
+
+
+@dataclass
 class Period:
     start: float
     end: float = math.inf
@@ -120,6 +128,7 @@ class Observations:
     """Those of `requests` that asked again for uncertain writes, once all faults were over."""
     last_resends: list = field(default_factory=list)
     """Those of `requests` that then sent the uncertain writes with `verify` once more, in earnest."""
+    approvals: list = field(default_factory=list)
     short_timeouts: dict = field(default_factory=dict)
     """The seconds of a call's own `timeout_ms`, by its order."""
     cancels: list = field(default_factory=list)

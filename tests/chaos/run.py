@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from tests.chaos.agents import HttpAgents
+from tests.chaos.approvers import Approvers
 from tests.chaos.client_agents import ClientAgents
 from tests.chaos.excuses import RECOVERY_S
 from tests.chaos.faults import Faults, Site
@@ -28,9 +29,10 @@ async def run(seed, seconds, source=None, until=lambda seen: False):
             await ledger.open()
             await site.open()
             async with HttpAgents(seed, site, seen) as agents, ClientAgents(seed, site, seen) as clients:
+                approvers = await agents.enter_async_context(Approvers(seed, site, agents, seen))
                 stop_faults, stop_jobs = asyncio.Event(), asyncio.Event()
                 async with asyncio.TaskGroup() as tasks:
-                    for pause_s, make, send in _kinds_of_job(Workload(seed), agents, clients):
+                    for pause_s, make, send in _kinds_of_job(Workload(seed), agents, clients, approvers):
                         tasks.create_task(_start_jobs(pause_s, make, send, stop_jobs))
                     tasks.create_task(_stop_when_due(stop_faults, seconds, partial(until, seen)))
                     await Faults(seed, site, agents, seen).inject(stop_faults)
@@ -43,12 +45,13 @@ async def run(seed, seconds, source=None, until=lambda seen: False):
     return seen
 
 
-def _kinds_of_job(workload, agents, clients):
+def _kinds_of_job(workload, agents, clients, approvers):
     """For each kind: the pause between two jobs, what makes one, and what sends it."""
     return [
         (0.1, workload.payments, agents.run),
         (0.1, workload.dependencies, agents.run),
         *((0.4, partial(workload.burst, limit), agents.run) for limit in LIMITS),
+        (0.4, workload.payout, approvers.run),
         (0.25, workload.for_client, clients.run_batch),
         (0.25, workload.for_client, clients.run_turn),
     ]

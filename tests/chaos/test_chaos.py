@@ -11,8 +11,8 @@ import pytest
 import callgate
 from tests.chaos import checks
 from tests.chaos.broken import BROKEN_COPIES
-from tests.chaos.observations import Attempt, Cancel, ClientJob, Observations, Period, Request
-from tests.chaos.tools import LIMITS, RATE, SLOTS, UNREACHABLE
+from tests.chaos.observations import Approval, Attempt, Cancel, ClientJob, Observations, Period, Request
+from tests.chaos.tools import GUARDED, LIMITS, RATE, SLOTS, UNREACHABLE
 
 CALL = {"id": "0", "name": "charge", "arguments": {"order": "7"}, "idempotency_key": "7"}
 OK = {"id": "0", "index": 0, "result": {"order": "7"}}
@@ -81,6 +81,10 @@ def failing_checks(**observed):
 
 TIMED_OUT, NOT_RUN = failed("timeout", True), failed("dependency_failed", False)
 LATE_ANSWER = {"requests": [request(TIMED_OUT)], "final_reads": [request(TIMED_OUT)], "attempts": [attempt(took=0.7)]}
+TWO_PAYOUTS = {
+    "requests": [request(OK, call={"id": "0", "name": GUARDED, "arguments": {"order": "7"}})],
+    "attempts": [attempt(GUARDED), attempt(GUARDED, began=20, trace_id="another")],
+}
 BREACHES = [
     (checks.unanswered, {"requests": [request()]}),
     (checks.unanswered, {"requests": [request(NOT_RUN, NOT_RUN)]}),
@@ -98,6 +102,8 @@ BREACHES = [
     (checks.forgotten_tries, {"client_jobs": [client_job(TIMED_OUT, NOT_RUN)]}),
     (checks.forgotten_tries, {"client_jobs": [client_job(OK, TIMED_OUT)]}),
     (checks.wrong_messages, {"client_jobs": [client_job(TIMED_OUT, TIMED_OUT, [{"role": "tool", "content": "No"}])]}),
+    (checks.unapproved, {"attempts": [attempt(GUARDED)], "approvals": [Approval("7", 11), Approval("8", 1)]}),
+    (checks.approval_reused, TWO_PAYOUTS | {"approvals": [Approval("7", 1), Approval("7", 21)]}),
     (checks.out_of_order, {"requests": [request(OK, call=CALL | {"skip": True})], "attempts": [attempt()]}),
     (checks.lost_cancels, {"cancels": [Cancel("batch", 5)], "endings": {"batch": failed("outcome_unknown", True)}}),
     (checks.lost_cancels, {"cancels": [Cancel("batch", 5)], "requests": [request(OK)], "attempts": [attempt()]}),
@@ -122,6 +128,7 @@ def test_no_check_lacks_an_example_of_its_breach():
 
 
 EXCUSED = {
+    "a run for each approval": TWO_PAYOUTS | {"approvals": [Approval("7", 1), Approval("7", 15)]},
     "full limits": {"attempts": crowd("refund", SLOTS)},
     "a full rate": {"attempts": crowd("mail", 5 * RATE, every_s=1 / RATE)},
     "a backend that outlasts the late answer": {"attempts": crowd("edit", 2, every_s=1.2, took=5)},

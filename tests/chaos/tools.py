@@ -15,6 +15,9 @@ VERIFIED, LOOKUP = "transfer", "find_transfers"
 """An audited write with `verify`, and the read that asks the ledger about it."""
 ABSENT_AFTER_S = 1
 
+GUARDED = "pay_out"
+"""A write that needs approval. The backend often refuses it, which gives the approval back."""
+
 
 @dataclass(frozen=True)
 class Tool:
@@ -49,6 +52,7 @@ _VERIFY = {
 TOOLS = {
     "charge": Tool(),
     VERIFIED: Tool({"verify": _VERIFY, "audit": True, "breaker": False}),
+    GUARDED: Tool({"approval": True, "breaker": False}, refusals=0.2),
     "check": Tool(_READ, refusals=0.3),
     "pay": Tool({"after": ["check"]}),
     "refund": Tool(_LIMITED | {"max_concurrency": SLOTS}, work_s=(0.05, 0.3)),

@@ -4,7 +4,7 @@ import itertools
 import random
 from collections import deque
 
-from tests.chaos.tools import TOOLS, UNREACHABLE, VERIFIED
+from tests.chaos.tools import GUARDED, TOOLS, UNREACHABLE, VERIFIED
 
 
 class Workload:
@@ -26,6 +26,11 @@ class Workload:
         The check has no key, so a resend runs it again, and it can fail when the payment has been made.
         """
         calls = [self._call("check", keyed=False), self._call("pay"), self._call("charge") | {"depends_on": ["1"]}]
+        return self._job(calls, impatience=0.1)
+
+    def payout(self):
+        """A write that needs approval, and one that needs it. Without a key, only the approval stops a second run."""
+        calls = [self._call(GUARDED, keyed=self._chance.random() < 0.4), self._call("charge") | {"depends_on": ["0"]}]
         return self._job(calls, impatience=0.1)
 
     def burst(self, limit):
