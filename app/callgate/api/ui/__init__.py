@@ -9,8 +9,18 @@ from string import Template
 from fastapi import APIRouter
 from fastapi.responses import HTMLResponse
 
-_STYLES = "base.css", "overview.css", "waterfall.css", "writes.css"
-_SCRIPTS = "dom.js", "gateway.js", "overview.js", "waterfall.js", "batch.js", "keys.js", "trail.js", "main.js"
+_STYLES = "base.css", "overview.css", "waterfall.css", "writes.css", "inbox.css"
+_SCRIPTS = (
+    "dom.js",
+    "gateway.js",
+    "overview.js",
+    "waterfall.js",
+    "batch.js",
+    "keys.js",
+    "trail.js",
+    "inbox.js",
+    "main.js",
+)
 """They become one module, so each sees what those before it declare."""
 
 router = APIRouter(include_in_schema=False)

@@ -5,26 +5,39 @@ const REFRESH_MS = 2000;
 let status;
 let batchView;
 let nextRefresh;
+let isApproverOnly = false;
 
 async function refresh() {
   clearTimeout(nextRefresh);
   if (document.hidden) return;
   try {
-    const isFirst = !status;
-    status = await read("v1/status");
-    draw(byId("contact"), status.worker.draining ? pill("warn", "draining") : pill("good", "live"));
-    show();
-    if (isFirst) {
-      showKey(opened().key);
-      searchTrail();
+    if (!isApproverOnly) await showStatus();
+    await showInbox();
+    if (isApproverOnly) {
+      draw(byId("contact"), pill("good", "live"));
+      showOnly("status");
     }
-    await showUncertainWrites();
   } catch (error) {
     if (error.status === 401 || error.status === 403) return askForKey(error);
     draw(byId("contact"), pill("bad", `no contact: ${error.message}`));
   }
   clearTimeout(nextRefresh);
   nextRefresh = setTimeout(refresh, REFRESH_MS);
+}
+
+async function showStatus() {
+  const isFirst = !status;
+  status = await read("v1/status").catch((error) => (error.status === 403 ? undefined : Promise.reject(error)));
+  isApproverOnly = !status; // or it is neither, and the inbox refuses it too
+  byId("status").classList.toggle("inbox-only", isApproverOnly);
+  if (isApproverOnly) return;
+  draw(byId("contact"), status.worker.draining ? pill("warn", "draining") : pill("good", "live"));
+  show();
+  if (isFirst) {
+    showKey(opened().key);
+    searchTrail();
+  }
+  await showUncertainWrites();
 }
 
 /** Until a batch is chosen, the newest is shown. */
@@ -49,6 +62,8 @@ function askForKey(refusal) {
   sessionStorage.removeItem(KEY_ITEM);
   batchView?.close();
   status = batchView = undefined;
+  isApproverOnly = false;
+  clearInbox(() => true);
   byId("key").close();
   draw(byId("contact"));
   draw(byId("refusal"), !isExpected && refusal.message);
@@ -76,6 +91,7 @@ byId("search").addEventListener("submit", (event) => {
   event.preventDefault();
   searchTrail();
 });
+byId("clear-inbox").addEventListener("click", () => clearInbox());
 byId("older").addEventListener("click", searchFurther);
 byId("sign-out").addEventListener("click", () => {
   sessionStorage.removeItem(KEY_ITEM);

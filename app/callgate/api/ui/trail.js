@@ -1,6 +1,6 @@
 // Searching the audit trail.
 
-const EVENT_TONES = { started: "plain", succeeded: "good", failed: "bad", uncertain: "warn" };
+const EVENT_TONES = { started: "plain", succeeded: "good", failed: "bad", uncertain: "warn", approved: "good", denied: "bad" };
 const REQUESTS_A_SEARCH = 25; // each searches only so far, and may find nothing
 
 let trailSearch;

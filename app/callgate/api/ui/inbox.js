@@ -1,0 +1,86 @@
+// The inbox: calls that wait for approval. It is all that a client sees which may approve, but is no admin.
+//
+// A request keeps its card, and its place, also once it is decided. Otherwise the next one could slide under a finger.
+
+const APPROVAL_TONES = { approved: "good", reserved: "good", spent: "good", denied: "bad" };
+const UNSEEN = /[\p{Bidi_Control}\u0080-\u009f\u00ad\u200b\u2028\u2029\u2060-\u2064\ufeff\u{e0000}-\u{e007f}]/gu;
+
+/** Each request's card, by its id. */
+const approvalCards = new Map();
+
+const approvalPath = (id) => `v1/approvals/${id}`;
+
+/** What is read must be what is sent, so characters that hide or that reorder their neighbours are spelt out. */
+const spelt = (text) => text.replace(UNSEEN, (it) => `\\u{${it.codePointAt(0).toString(16)}}`);
+
+async function showInbox() {
+  const page = await read("v1/approvals").catch((error) => (error.status === 503 ? null : Promise.reject(error)));
+  if (!page) return draw(byId("inbox-state"), "not known, as the store cannot be reached");
+  const waiting = new Set(page.approvals.map((it) => it.approval_id));
+  for (const approval of page.approvals.filter((it) => !approvalCards.has(it.approval_id))) {
+    const card = approvalCard(approval);
+    approvalCards.set(approval.approval_id, card);
+    byId("approvals").append(card);
+  }
+  const count = `${waiting.size || "none"}${page.next ? " and more" : ""}`;
+  draw(byId("inbox-state"), `${count} waiting for a decision`);
+  document.title = waiting.size ? `(${waiting.size}) Callgate` : "Callgate";
+  const gone = [...approvalCards].filter(([id, card]) => !waiting.has(id) && !card.classList.contains("ended"));
+  await Promise.all(gone.map(([id]) => showFate(id)));
+  byId("clear-inbox").disabled = !byId("approvals").querySelector(".ended");
+}
+
+function approvalCard(approval) {
+  const note = set(el("input"), { placeholder: "Note (optional)", ariaLabel: "Note", maxLength: 4000 });
+  const choice = (selector, label, approve) =>
+    set(el(selector, label), { onclick: () => decide(approval.approval_id, approve, note.value) });
+  return el("article.approval",
+    el("div.about",
+      el("h3", el("code", approval.tool)),
+      facts({
+        Client: approval.client,
+        Context: spelt(pairs(approval.context).join(" · ")),
+        Asked: dateAndTime(approval.requested_at),
+        Expires: dateAndTime(approval.expires_at),
+        Request: el("code", approval.approval_id.slice(0, 8)),
+      })),
+    el("pre", spelt(JSON.stringify(approval.arguments, null, 2))),
+    el("div.decision.field", note, choice("button", "Deny", false), choice("button.primary", "Approve", true)),
+    set(el("p.bad"), { role: "alert" }));
+}
+
+async function decide(id, approve, note) {
+  const card = approvalCards.get(id);
+  const body = JSON.stringify({ approve, note: note || null, by: byId("approver").value || null });
+  card.inert = true;
+  try {
+    await request(`${approvalPath(id)}/decision`, { method: "POST", body });
+    draw(card.querySelector("p"));
+  } catch (error) {
+    draw(card.querySelector("p"), error.message);
+  }
+  await showFate(id);
+  card.inert = false;
+  refresh();
+}
+
+/** Put what became of a request in place of its buttons, unless it still waits. */
+async function showFate(id) {
+  const approval = await read(approvalPath(id)).catch((error) => error.status === 404 && { state: "expired" });
+  const card = approvalCards.get(id);
+  if (!card || !approval || approval.state === "pending") return;
+  const remark = [approval.by && `by ${approval.by}`, approval.note].filter(Boolean).join(": ");
+  const state = APPROVAL_TONES[approval.state] === "good" ? "approved" : approval.state;
+  card.classList.add("ended");
+  card.querySelector(".decision").replaceChildren(pill(APPROVAL_TONES[state] ?? "warn", state), clipped("span.quiet", remark));
+}
+
+function clearInbox(isToGo = (card) => card.classList.contains("ended")) {
+  for (const [id, card] of approvalCards) {
+    if (isToGo(card)) {
+      card.remove();
+      approvalCards.delete(id);
+    }
+  }
+  byId("clear-inbox").disabled = true;
+}
