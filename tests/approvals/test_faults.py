@@ -72,6 +72,18 @@ async def test_a_reservation_without_a_reply_is_given_back_however_late_it_comes
     assert [fate(await gateway.one(call("a"))) for _ in range(2)] == ["ran", HELD]
 
 
+async def test_a_loser_gets_its_keys_outcome_although_another_has_asked_anew(start, backend, proxy, on_redis):
+    settings = on_redis | {"backends": backend.config(GUARDED)}
+    slow, quick, write = await start(**settings | {"redis_url": proxy.url}), await start(**settings), call("a", key="k")
+    await get_approved(quick, write)
+    trap = proxy.trap("approval_ask", "command")
+    loser = asyncio.create_task(slow.one(write))
+    await trap.sprung()
+    assert [fate(await quick.one(it)) for it in (write, call("a"))] == ["ran", HELD]
+    await trap.deliver()
+    assert fate(await loser) == "replayed"
+
+
 async def test_it_works_on_a_cluster(stack, tmp_path, start, backend):
     cluster = await stack.enter_async_context(Cluster(tmp_path))
     gateway = await start(backends=backend.config(GUARDED), drain_s=0, **cluster.settings)

@@ -196,6 +196,7 @@ class Batch:
         if self._log:
             self._worker.store.batches.index.mark_ended(self.id)
         self._retention.batch_ended()
+        self._context.held.batch_ended()
         self._runners, self.has_ended, duration_ms = {}, True, self._context.elapsed_ms()
         self._publisher.publish(Event("done", self._summary(duration_ms)))
         self._context.observers.batch_ended(self._context.info, self._answers, self._failed, duration_ms)

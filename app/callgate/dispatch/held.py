@@ -53,5 +53,9 @@ class HeldCalls:
             return error.approval_id
         return None
 
+    def batch_ended(self) -> None:
+        """A key refers to its call's arguments, which a slow reader of the batch must not keep in memory."""
+        self._keys = []
+
     def _keep(self, key: CallKey) -> None:
         key.keep_outcome(max(1, round((self._keep_until - self._clock.now()) * 1000)))

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import hmac
 import random
+import ssl
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -34,7 +35,7 @@ class Webhook(Observer):
         self._url = config.url
         self._key = config.signing_key
         self._count = count
-        self._http = httpx.AsyncClient(timeout=None, trust_env=False)
+        self._http = httpx.AsyncClient(timeout=None, trust_env=False, verify=ssl.create_default_context())
         self._slots = asyncio.Semaphore(_MAX_AT_ONCE)
         self._deliveries: set[asyncio.Task[None]] = set()
 

@@ -78,7 +78,7 @@ end
 -- Reserves the call's approval, finds its request, or makes one named `id`.
 --
 -- A call that saw its key free may since have lost the approval to a call with the same key. It must then get that
--- call's outcome, and not ask anew. So a request is made only by a call that knew `uses` before it last read its key.
+-- call's outcome, and not a request. So one is made or found only for a call that knew `uses` before it read its key.
 function op.approval_ask(keys, prefix, token, lease_ms, own_key, known_uses, max_pending, audit_keep_ms,
                          id, ttl_ms, tool, client, call, summary, arguments)
   local subject, all, pending, pending_of_client, trail = unpack(keys)
@@ -91,16 +91,18 @@ function op.approval_ask(keys, prefix, token, lease_ms, own_key, known_uses, max
     return { 'overtaken', uses or 0 }
   elseif duplicate_lease then
     return { 'duplicate', duplicate_lease - now }
-  elseif open.denied then
-    return { 'found', approval_record(open.denied) }
-  elseif open.approved then
+  elseif open.approved and not open.denied then
     redis.call('HSET', open.approved, 'state', 'reserved', 'holder', token, 'holder_key', own_key,
       'lease', now + lease_ms)
     redis.call('HINCRBY', subject, 'uses', 1)
     return { 'reserved' }
+  elseif (uses or '0') ~= known_uses then
+    return { 'overtaken', uses or 0 }
+  elseif open.denied then
+    return { 'found', approval_record(open.denied) }
   elseif open.pending then
     return { 'found', approval_record(open.pending) }
-  elseif (uses or '0') ~= known_uses or redis.call('EXISTS', prefix .. id) == 1 then
+  elseif redis.call('EXISTS', prefix .. id) == 1 then -- this command has arrived before
     return { 'overtaken', uses or 0 }
   elseif redis.call('ZCOUNT', pending_of_client, now + 1, '+inf') >= tonumber(max_pending) then
     return { 'full' }
