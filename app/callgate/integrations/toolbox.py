@@ -1,0 +1,209 @@
+"""What the adapters share: the gateway's tools, a turn as one keyed batch, and its results as a model is shown them."""
+
+import asyncio
+import contextlib
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple, TypedDict, TypeVar
+
+from callgate.client import AsyncClient, Client, GatewayError, RequestRefused, Result
+from callgate.client.base import BatchOptions
+from callgate.client.messages import as_in_gateway
+from callgate.client.results import Json
+from callgate.formats.answers import NO_IMAGES, ImageRules, Room, answer_of, shorten
+
+Adapter = TypeVar("Adapter")
+Gate = TypeVar("Gate", Client, AsyncClient)
+RunValues = str | Sequence[str] | Callable[[Any], Mapping[str, Any]]
+"""How to read values from the object that a run was given: names of its attributes or keys, or a function."""
+
+_TOO_LARGE = 413
+_CANCEL_TIMEOUT_S = 2
+
+
+class Options(TypedDict, total=False):
+    """The keywords that every adapter takes."""
+
+    include: str | Sequence[str]
+    exclude: str | Sequence[str]
+    context: RunValues
+    images: bool
+    max_result_chars: int
+    max_turn_chars: int
+    max_concurrency: int
+    budget: int
+    deadline_ms: int
+    approval_wait_ms: int
+
+
+class ToolSpec(NamedTuple):
+    """A tool of the gateway, with a schema that every provider takes."""
+
+    name: str
+    description: str
+    schema: Json
+
+
+@dataclass(frozen=True)
+class Call:
+    """A call of a turn. One that has succeeded in an earlier batch of the turn is left out."""
+
+    id: str
+    name: str
+    arguments: Any = None
+    skip: bool = False
+    """The framework refused it, or it has failed already. It is still sent, so that the calls that need it fail."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    """What a model is told of a call. It holds only JSON's types, so that a framework can store it."""
+
+    text: str
+    is_error: bool = False
+    images: Sequence[Mapping[str, str]] = ()
+    """Each has `media_type` and `base64`."""
+    is_waiting: bool = False
+    """The call needs an approval at the gateway, or follows one that does. The run is to pause."""
+    approval_id: str | None = None
+
+
+class Toolbox:
+    """Some of a gateway's tools, and the way to run a turn's calls to them."""
+
+    def __init__(self, gate: Client | AsyncClient, options: Options) -> None:
+        if unknown := options.keys() - Options.__optional_keys__:
+            raise TypeError(f"{min(unknown)!r} is no option. Use: {', '.join(Options.__annotations__)}")
+        self.tools: dict[str, ToolSpec] = {}
+        self._gate = gate
+        self._options = options
+
+    def load_then(self, build: Callable[[], Adapter]) -> Adapter | Awaitable[Adapter]:
+        """List the tools and call `build`. With an `AsyncClient` that is to be awaited, like the client's methods."""
+
+        async def load_and_build() -> Adapter:
+            await self.load()
+            return build()
+
+        if isinstance(self._gate, AsyncClient):
+            return load_and_build()
+        self._select(self._gate.tools("anthropic"))
+        return build()
+
+    async def load(self) -> None:
+        """List the tools. Anthropic's form is the plainest of those that have the schemas fitted for providers."""
+        if isinstance(self._gate, AsyncClient):
+            self._select(await self._gate.tools("anthropic"))
+        else:
+            self._select(await asyncio.to_thread(self._gate.tools, "anthropic"))
+
+    def run(self, turn: Sequence[object], calls: Sequence[Call], run_context: Any) -> list[Reply]:
+        """Send the calls as one batch, and return a reply for each.
+
+        `turn` identifies the model's response: it is equal whenever this turn is sent again, and for no other turn.
+        `run_context` is the object that the application gave to the run. `GatewayError` is left to end the run: told
+        of it, a model would ask again, and its new turn would have new keys.
+        """
+        if isinstance(self._gate, AsyncClient):
+            raise TypeError("a blocking run needs a `callgate.Client`. With an `AsyncClient`, await the run")
+        gate = self._client_for(self._gate, run_context)
+        try:
+            return self._replies(gate.batch(_as_sent(calls), **self._batch_options(turn)).wait())
+        except RequestRefused as refusal:
+            return _blame_on_model(refusal, calls)
+
+    async def arun(self, turn: Sequence[object], calls: Sequence[Call], run_context: Any) -> list[Reply]:
+        """As `run`, with either client. With an `AsyncClient`, cancelling the run cancels the calls that wait."""
+        if isinstance(self._gate, Client):
+            return await asyncio.to_thread(self.run, turn, calls, run_context)
+        batch = self._client_for(self._gate, run_context).batch(_as_sent(calls), **self._batch_options(turn))
+        try:
+            return self._replies(await batch.wait())
+        except RequestRefused as refusal:
+            return _blame_on_model(refusal, calls)
+        except asyncio.CancelledError:
+            with contextlib.suppress(GatewayError, TimeoutError):
+                await asyncio.wait_for(batch.cancel(), _CANCEL_TIMEOUT_S)
+            raise
+
+    def _select(self, listed: list[Json]) -> None:
+        specs = [ToolSpec(tool["name"], tool.get("description", ""), tool["input_schema"]) for tool in listed]
+        names = [spec.name for spec in specs]
+        included = _matching(names, self._options["include"]) if "include" in self._options else set(names)
+        chosen = included - _matching(names, self._options.get("exclude", ()))
+        self.tools = {spec.name: spec for spec in specs if spec.name in chosen}
+
+    def _client_for(self, gate: Gate, run_context: Any) -> Gate:
+        """The client as it acts for one run."""
+        return gate.with_context(**_read(self._options.get("context", ()), run_context))
+
+    def _batch_options(self, turn: Sequence[object]) -> BatchOptions:
+        """The key is the request's. A key on each call would override its tool's `key_from`."""
+        return {
+            "idempotency_key": hashlib.sha256(json.dumps(turn, default=str).encode()).hexdigest(),
+            "max_concurrency": self._options.get("max_concurrency"),
+            "budget": self._options.get("budget"),
+            "deadline_ms": self._options.get("deadline_ms"),
+            "approval_wait_ms": self._options.get("approval_wait_ms"),
+        }
+
+    def _replies(self, results: list[Result]) -> list[Reply]:
+        takes = (ImageRules() if self._options.get("images", True) else NO_IMAGES).admission()
+        answers = [answer_of(as_in_gateway(result).outcome, takes) for result in results]
+        room = Room(self._options.get("max_result_chars", 50_000), self._options.get("max_turn_chars", 400_000))
+        shorten(zip(answers, (result.max_result_chars for result in results), strict=True), room)
+        return [
+            Reply(
+                answer.text,
+                answer.is_error,
+                [{"media_type": image.media_type, "base64": image.base64} for image in answer.images],
+                is_waiting=result.awaited_approval is not None,
+                approval_id=result.awaited_approval,
+            )
+            for result, answer in zip(results, answers, strict=True)
+        ]
+
+
+def _as_sent(calls: Sequence[Call]) -> list[Json]:
+    """A call's key is made from its id, as its index changes when a part of the turn is sent again."""
+    sent, seen = [], Counter[str]()
+    for call in calls:
+        seen[call.id] += 1
+        id = call.id if seen[call.id] == 1 else f"{call.id}#{seen[call.id]}"  # some providers give all calls one id
+        sent.append({"id": id, "name": call.name, "arguments": call.arguments} | ({"skip": True} if call.skip else {}))
+    return sent
+
+
+def _blame_on_model(refusal: RequestRefused, calls: Sequence[Call]) -> list[Reply]:
+    """A model can make fewer or smaller calls. Any other refusal is the application's to put right."""
+    if refusal.status != _TOO_LARGE:
+        raise refusal
+    return [Reply(f"Error (schema): No call of this turn was run. {refusal.detail}", is_error=True)] * len(calls)
+
+
+def _matching(names: list[str], patterns: str | Sequence[str]) -> set[str]:
+    matching: set[str] = set()
+    for pattern in _several(patterns):
+        if not (found := {name for name in names if fnmatchcase(name, pattern)}):
+            raise ValueError(f"{pattern!r} matches none of the tools that the gateway offers to this client")
+        matching |= found
+    return matching
+
+
+def _read(values: RunValues, run_context: Any) -> dict[str, str]:
+    """A value that is missing or None is left out. The gateway then refuses the calls that need it."""
+    if callable(values):
+        found = values(run_context)
+    elif isinstance(run_context, Mapping):
+        found = {name: run_context.get(name) for name in _several(values)}
+    else:
+        found = {name: getattr(run_context, name, None) for name in _several(values)}
+    return {name: str(value) for name, value in found.items() if value is not None}
+
+
+def _several(names: str | Iterable[str]) -> Iterable[str]:
+    return [names] if isinstance(names, str) else names

@@ -1,0 +1,185 @@
+import asyncio
+import inspect
+from dataclasses import replace
+
+import pytest
+from agents import (
+    Agent,
+    AgentHooks,
+    RunConfig,
+    Runner,
+    RunState,
+    ToolExecutionConfig,
+    ToolGuardrailFunctionOutput,
+    ToolInputGuardrailTripwireTriggered,
+    UserError,
+    function_tool,
+    tool_input_guardrail,
+)
+from agents.testing import ModelStep, ScriptedModel, assistant_message, function_call
+
+import callgate
+from callgate.integrations.openai_agents import approval_ids, with_callgate
+from tests.integrations.contract import BIG_REFUND, Contract, Run, Seen, call, decide
+from tests.integrations.manual import PAY_OUT, run_example, run_manual
+
+
+class Driver:
+    def __init__(self, gate, *turns, review=(), guardrails=None, hooks=None, **options):
+        self.gate, self.turns, self.review, self.options = gate, turns, review, options
+        self.guardrails, self.hooks = guardrails, hooks
+        self.own_runs = 0
+
+    def respond(self, request):
+        self.offered = {tool.name: tool.params_json_schema for tool in request.tools}
+        made = {item.get("call_id") for item in request.input}
+        turn = next((turn for turn in self.turns if turn[0]["id"] not in made), [])
+        return [function_call(it["name"], it["args"], call_id=it["id"]) for it in turn] or [assistant_message("Done.")]
+
+    async def build(self):
+        @function_tool
+        async def clock():
+            self.own_runs += 1
+            return "noon"
+
+        model = ScriptedModel([ModelStep.respond(self.respond)] * 5)
+        agent = with_callgate(Agent("shop", model=model, tools=[clock], hooks=self.hooks), self.gate, **self.options)
+        agent = await agent if inspect.isawaitable(agent) else agent
+        agent.tools = [replace(it, needs_approval=True) if it.name in self.review else it for it in agent.tools]
+        for tool in agent.tools:
+            tool.tool_input_guardrails = self.guardrails
+        return agent
+
+    async def run(self, context=None, one_at_a_time=False):
+        execution = ToolExecutionConfig(max_function_tool_concurrency=1 if one_at_a_time else None)
+        config = RunConfig(tool_execution=execution)
+        return self.outcome(await Runner.run(await self.build(), "Go.", context=context, run_config=config))
+
+    def outcome(self, result):
+        outputs = [item for item in result.to_input_list() if item.get("type") == "function_call_output"]
+        run = Run({it["call_id"]: _seen(it["output"]) for it in outputs}, {it.call_id for it in result.interruptions})
+        stored = result.to_state().to_string() if run.paused else None
+
+        async def resume(*rejected):
+            agent = await self.build()
+            state = await RunState.from_string(agent, stored)
+            for item in state.get_interruptions():
+                if item.call_id in rejected:
+                    state.reject(item)
+                else:
+                    state.approve(item)
+            return self.outcome(await Runner.run(agent, state))
+
+        run.resume = resume
+        return run
+
+
+def _seen(output):
+    parts = output if isinstance(output, list) else [{"text": output}]
+    text = "".join(part.get("text", "") for part in parts)
+    images = [tuple(part["image_url"].removeprefix("data:").split(";base64,")) for part in parts if "image_url" in part]
+    return Seen(text, text.startswith("Error ("), tuple(images))
+
+
+class TestAgent(Contract):
+    @pytest.fixture
+    def driver(self):
+        return Driver
+
+    async def test_approvals_can_be_decided_one_at_a_time(self, gate, gateway, backend):
+        agent = await Driver(gate, [call(id, "refund", cents=50_000) for id in "ab"]).build()
+        result = await Runner.run(agent, "Go.")
+        requests = (await gateway.http.get("/v1/approvals")).json()["approvals"]
+        for request in requests:
+            await gate.decide(request["approval_id"], approve=True)
+            state = result.to_state()
+            state.approve(next(it for it in result.interruptions if it.call_id == request["arguments"]["tag"]))
+            result = await Runner.run(agent, state)
+        assert (result.final_output, sorted(backend.tags)) == ("Done.", ["a", "b"])
+
+    async def test_approving_in_the_sdk_does_not_stand_for_the_gateways_decision(self, gate, backend):
+        run = await (await Driver(gate, BIG_REFUND).run()).resume()
+        assert "approval_required" in run.seen["refund"].text
+        assert backend.tags == ["read"]
+
+    async def test_a_scope_gives_a_run_that_starts_over_its_keys_again(self, gate, backend):
+        agent = Driver(gate, [call("a", "reserve")], [call("b", "reserve")], scope=lambda context: context["job"])
+        for job in ("1", "1", "2"):
+            await agent.run({"job": job})
+        assert backend.tags == ["a", "b", "a", "b"]
+
+    async def test_guardrails_run_once_and_before_the_batch(self, gate, backend, batches):
+        asked = []
+
+        @tool_input_guardrail
+        async def no_refunds(data):
+            asked.append((data.context.tool_call_id, backend.count()))
+            await asyncio.sleep(0)
+            output = ToolGuardrailFunctionOutput
+            return output.reject_content("Not today.") if data.context.tool_name == "refund" else output.allow()
+
+        run = await Driver(gate, BIG_REFUND, guardrails=[no_refunds]).run()
+        assert asked == [("mail", 0), ("refund", 0), ("read", 0)]
+        assert (run.seen["refund"].text, backend.tags, len(batches)) == ("Not today.", ["read"], 1)
+
+    async def test_a_tripwire_stops_the_whole_turn(self, gate, backend):
+        @tool_input_guardrail
+        def no_refunds(data):
+            output = ToolGuardrailFunctionOutput
+            return output.raise_exception() if data.context.tool_name == "refund" else output.allow()
+
+        with pytest.raises(ToolInputGuardrailTripwireTriggered):
+            await Driver(gate, BIG_REFUND, guardrails=[no_refunds]).run()
+        assert backend.count() == 0
+
+    async def test_the_agents_own_hooks_are_kept(self, gate):
+        called = []
+
+        class Hooks(AgentHooks):
+            async def on_llm_end(self, context, agent, response):
+                called.append("model")
+
+            async def on_tool_end(self, context, agent, tool, result):
+                called.append(tool.name)
+
+        agent = await Driver(gate, [call("a", "read")], hooks=Hooks()).build()
+        await Runner.run(agent, "Go.")
+        assert called == ["model", "read", "model"]
+        with pytest.raises(UserError, match="Set `hooks` before"):
+            await Runner.run(agent.clone(hooks=Hooks()), "Go.")
+
+    async def test_a_streamed_run(self, gate, backend):
+        agent = await Driver(gate, BIG_REFUND).build()
+        result = Runner.run_streamed(agent, "Go.")
+        _ = [event async for event in result.stream_events()]
+        await gate.decide(*approval_ids(result), approve=True)
+        state = result.to_state()
+        for item in result.interruptions:
+            state.approve(item)
+        _ = [event async for event in Runner.run_streamed(agent, state).stream_events()]
+        assert backend.tags == ["read", "refund", "mail"]
+
+    async def test_an_agent_that_is_another_agents_tool(self, gate, gateway, backend):
+        inner = (await Driver(gate, BIG_REFUND).build()).as_tool("shop", "Handles refunds.")
+        steps = [[function_call("shop", {"input": "Go."}, call_id="outer")], [assistant_message("Done.")]]
+        outer = Agent("desk", model=ScriptedModel(steps), tools=[inner])
+        state = await RunState.from_string(outer, (await Runner.run(outer, "Go.")).to_state().to_string())
+        await decide(gate, gateway, approve=True)
+        for item in state.get_interruptions():
+            state.approve(item)
+        await Runner.run(outer, state)
+        assert backend.tags == ["read", "refund", "mail"]
+
+    async def test_a_blocking_run(self, gateway, backend):
+        with callgate.Client(gateway.url) as gate:
+            agent = await asyncio.to_thread(asyncio.run, Driver(gate, [call("a", "reserve")]).build())
+            await asyncio.to_thread(Runner.run_sync, agent, "Go.")
+        assert backend.tags == ["a"]
+
+
+async def test_the_example(demo, capsys):
+    await run_example("openai_agents", capsys)
+
+
+async def test_the_manual(demo):
+    await run_manual("## OpenAI", ScriptedModel([ModelStep.respond(Driver(None, [PAY_OUT]).respond)] * 2), demo)
