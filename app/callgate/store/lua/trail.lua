@@ -1,0 +1,36 @@
+-- The audit trail is one stream for each shard, so that an entry is written in the same step as the change it tells of.
+-- An entry's id is its time. Its fields are described in `store/trail.py`.
+
+local function trim_trail(trail, keep_ms)
+  redis.call('XTRIM', trail, 'MINID', string.format('%d', math.max(0, now - keep_ms)))
+end
+
+local function append_to_trail(trail, keep_ms, ...)
+  redis.call('XADD', trail, '*', ...)
+  trim_trail(trail, keep_ms)
+  redis.call('PEXPIRE', trail, keep_ms)
+end
+
+local function holds_all(text, wanted)
+  for _, piece in ipairs(wanted) do
+    if not string.find(text, piece, 1, true) then
+      return false
+    end
+  end
+  return true
+end
+
+-- Looks at `count` entries, and returns the time, the last id if there may be more, and those that hold every given
+-- piece of text. That only spares the worker most of what cannot match: it applies the exact filter itself.
+function op.trail_read(keys, command, from, to, count, ...)
+  local entries = redis.call(command, keys[1], from, to, 'COUNT', count)
+  local wanted, found = { ... }, {}
+  for _, entry in ipairs(entries) do
+    local text = table.concat(entry[2])
+    if holds_all(text, wanted) then
+      served = served + #text
+      found[#found + 1] = entry
+    end
+  end
+  return { now, #entries == tonumber(count) and entries[#entries][1], found }
+end
