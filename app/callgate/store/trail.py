@@ -22,7 +22,7 @@ from callgate.store.context import StoreContext
 from callgate.store.records import SHARDS, trail_key
 
 _READ_ENTRIES = 64
-_READS_AT_ONCE = 8  # Redis serves nobody else while it runs the operations of one round trip
+_READS_AT_ONCE = 4  # Redis serves nobody else while it runs the operations of one round trip
 _MAX_READS = 3 * len(SHARDS)
 _SETTLE_MS = 1000
 """A follower stays this far behind Redis's clock, in case that is set back or a replica with another takes over."""
@@ -63,10 +63,18 @@ class TrailQuery:
                 return False
         return str(entry["key_digest"] or "").startswith(self.digest_prefix)
 
-    def pieces(self) -> list[bytes]:
-        """Text that is in the stored form of every match. A value that JSON may spell in several ways is left out."""
-        values = *self.fields.values(), self.digest_prefix[2:]
-        return [it.encode() for it in values if it and it.isprintable() and not set(it) & set('"\\[{')]
+    def spellings(self) -> list[str]:
+        """Two texts for each filter, of which the stored form of every match holds one. Redis searches for them.
+
+        Each has the filter's name too, since a value such as `7` is somewhere in almost every entry. A filter that
+        JSON may spell in other ways is left out.
+        """
+        spellings = [self.digest_prefix[2:]] * 2 if self.digest_prefix else []
+        for path, value in self.fields.items():
+            name = path.rpartition(".")[2]
+            if (name + value).isprintable() and set(name + value).isdisjoint('"\\[{'):
+                spellings += [f'{name}":{value}', f'{name}":"{value}"'] if "." in path else [name + value] * 2
+        return spellings
 
 
 class Trail:
@@ -90,7 +98,7 @@ class _Search:
         self._context = context
         self._keep_ms = keep_ms
         self._query = query
-        self._pieces = query.pieces()
+        self._spellings = query.spellings()
         self._count = count
         self._oldest_first = oldest_first
         self._found: list[TrailEntry] = []  # the best so far, by rank
@@ -122,7 +130,7 @@ class _Search:
         first, last = _stream_id(self._flip(after)), _stream_id(self._flip(self._last_wanted))
         keys = [trail_key(self._context, SHARDS[shard])]
         now, last_id, entries = await self._context.pipeline.run(
-            "trail_read", keys, command, first, last, _READ_ENTRIES, *self._pieces, parse=_parse_read
+            "trail_read", keys, command, first, last, _READ_ENTRIES, *self._spellings, parse=_parse_read
         )
         if self._oldest_first:
             self._end = min(self._end, Position(now - _SETTLE_MS, _LAST_NUMBER, 0))

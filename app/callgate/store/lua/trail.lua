@@ -11,23 +11,24 @@ local function append_to_trail(trail, keep_ms, ...)
   redis.call('PEXPIRE', trail, keep_ms)
 end
 
-local function holds_all(text, wanted)
-  for _, piece in ipairs(wanted) do
-    if not string.find(text, piece, 1, true) then
+-- `spellings` has two for each filter, and the text must hold either.
+local function may_match(text, spellings)
+  for i = 1, #spellings, 2 do
+    if not (string.find(text, spellings[i], 1, true) or string.find(text, spellings[i + 1], 1, true)) then
       return false
     end
   end
   return true
 end
 
--- Looks at `count` entries, and returns the time, the last id if there may be more, and those that hold every given
--- piece of text. That only spares the worker most of what cannot match: it applies the exact filter itself.
+-- Looks at `count` entries, and returns the time, the last id if there may be more, and those whose text may match
+-- the filters. That only spares the worker most of what cannot match: it applies the exact filter itself.
 function op.trail_read(keys, command, from, to, count, ...)
   local entries = redis.call(command, keys[1], from, to, 'COUNT', count)
-  local wanted, found = { ... }, {}
+  local spellings, found = { ... }, {}
   for _, entry in ipairs(entries) do
     local text = table.concat(entry[2])
-    if holds_all(text, wanted) then
+    if may_match(text, spellings) then
       served = served + #text
       found[#found + 1] = entry
     end
