@@ -88,3 +88,9 @@ async def test_a_redacted_value_is_in_no_record(serve, backend, capsys, redact):
 )
 def test_a_message_loses_each_spelling_of_a_value(value, message, scrubbed):
     assert Redaction(["it"], {"it": value}).scrub(message) == scrubbed
+
+
+def test_a_long_number_is_masked_where_another_argument_repeats_it():
+    arguments = {"card": "4111222233334444", "cvv": 123, "copy": 4111222233334444, "cents": 123}
+    redaction = Redaction(["card", "cvv"], arguments)
+    assert redaction.scrub(redaction.arguments) == {"card": MASK, "cvv": MASK, "copy": MASK, "cents": 123}

@@ -34,8 +34,8 @@ class Redaction:
         self._pieces = set(pieces)
 
     def scrub(self, value: Any) -> Any:
-        """A JSON value with every repeat of a redacted one masked in its strings."""
-        text = "\n".join(it for it in _leaves(value) if isinstance(it, str))
+        """A JSON value with every repeat of a redacted one masked in its strings and its long numbers."""
+        text = "\n".join(map(jsonio.as_text, _leaves(value)))
         present = sorted((piece for piece in self._pieces if piece in text), key=len, reverse=True)
         if not present:
             return value
@@ -94,4 +94,7 @@ def _replaced(value: Any, pattern: re.Pattern[str]) -> Any:
         return {name: _replaced(member, pattern) for name, member in value.items()}
     if isinstance(value, list):
         return [_replaced(item, pattern) for item in value]
-    return pattern.sub(MASK, value) if isinstance(value, str) else value
+    if isinstance(value, str):
+        return pattern.sub(MASK, value)
+    text = jsonio.as_text(value)  # a short number, such as an amount, may equal a redacted one by chance
+    return MASK if len(text) >= _WORD_CHARS and pattern.fullmatch(text) else value
