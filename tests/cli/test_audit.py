@@ -29,7 +29,7 @@ async def test_it_takes_the_filters_of_the_route(gateway):
 
 async def test_a_follower_resumes_after_the_last_line_and_waits_for_more(gateway):
     words = "audit", "--url", gateway.url, "--follow", "--limit", 3
-    first = (await asyncio.to_thread(run, *words)).stdout.splitlines()
+    first = (await asyncio.to_thread(run, *words, "--cursor", "")).stdout.splitlines()
     resumed = command(*words, "--cursor", json.loads(first[-1])["cursor"])
     follower = await asyncio.create_subprocess_exec(*resumed, stdout=asyncio.subprocess.PIPE)
     fourth = await follower.stdout.readline()

@@ -50,6 +50,8 @@ def query_of(words: Sequence[str], options: Mapping[str, str | None]) -> dict[st
         if name in query:
             raise CommandError(f"{name} is given more than once")
         query[name] = value
+    if query.get("cursor") == "":  # taken from a follower's file that is still empty
+        del query["cursor"]
     return query
 
 
