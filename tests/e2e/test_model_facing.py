@@ -83,6 +83,14 @@ async def test_a_capped_mcp_tool_keeps_its_images_and_promises_no_structure(star
     assert (await gateway.one({"id": "a", "name": "do", "arguments": {"n": 0}}))["error"]["kind"] == "schema"
 
 
+async def test_a_tool_that_may_answer_with_its_lookups_result_promises_no_structure(start, tmp_path):
+    listed = [{"name": name, "inputSchema": {}, "outputSchema": {"type": "object"}} for name in ("do", "find")]
+    (tmp_path / "tools.json").write_text(json.dumps(listed))
+    tools = {"do": {"verify": {"tool": "find", "found": {"type": "array"}}}, "find": {"read_only": True}}
+    gateway = await start(backends={"it": {"type": "mcp", "command": SCRIPTED, "cwd": str(tmp_path), "tools": tools}})
+    assert [it["name"] for it in (await ask_mcp(gateway, "tools/list"))["tools"] if "outputSchema" in it] == ["find"]
+
+
 async def test_a_host_that_reads_only_content_sees_a_result_that_is_only_structure(start, tmp_path):
     gateway = await start(backends={"m": {"type": "mcp", "command": SCRIPTED, "cwd": str(tmp_path)}})
     reply = {"result": {"content": [], "structuredContent": {"n": 1}}}

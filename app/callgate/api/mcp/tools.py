@@ -23,8 +23,8 @@ def describe(tool: Tool, message: Message) -> dict[str, Any]:
         "inputSchema": tool.published.schema,
         "annotations": {"readOnlyHint": tool.policy.read_only, "idempotentHint": tool.policy.idempotent},
     }
-    # A result that is cut has no `structuredContent`, and a client refuses that from a tool with an output schema.
-    output = None if tool.policy.max_result_chars else tool.output_schema
+    # A client refuses a result that does not match the output schema, as one that is cut or is a lookup's need not.
+    output = None if tool.policy.max_result_chars or tool.verification else tool.output_schema
     if output and (message.is_modern or output.get("type") == "object"):
         described["outputSchema"] = output if message.is_modern else _listable(output)
     return described
