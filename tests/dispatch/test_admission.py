@@ -108,7 +108,7 @@ async def test_whatever_happens_every_call_ends_and_nothing_is_kept(seed):
     per = {name: {"max_concurrency": chance.randint(1, 3)} for name in ("context.tenant", "client")}
     max_wait_ms = chance.choice([0, 700, 10**7, 10**7])
     worker = Worker(tools, max_concurrency=chance.randint(1, 4), per=per, max_wait_ms=max_wait_ms)
-    batches = {
+    batches = [
         worker.batch(
             names(prefix, chance.randint(1, 8)),
             chance.choice(list(tools)),
@@ -116,14 +116,14 @@ async def test_whatever_happens_every_call_ends_and_nothing_is_kept(seed):
             takes=chance.choice([0.001, 0.5, 1]),
             client=chance.choice("xy"),
             tenant=chance.choice("stu"),
-            concurrency=(concurrency := chance.randint(1, 3)),
+            concurrency=chance.randint(1, 3),
             budget=chance.choice([None, None, 3]),
-        ): concurrency
+        )
         for prefix in "abcdefg"
-    }
+    ]
     for name in chance.sample(sorted(worker.tasks), 5):
         worker.clock.call_later(chance.choice([0.001, 1.002, 3 * chance.random()]), worker.tasks[name].cancel)
     await worker.run()
-    assert all((it.free, it.budget.reserved) == (concurrency, 0) for it, concurrency in batches.items())
+    assert not any(it.held or it.budget.reserved for it in batches)
     assert max_wait_ms < 10**7 or {kind for kind, _ in worker.refused.values()} <= {"budget_exceeded"}
     assert max(worker.started.values()) < 60  # nobody had to wait for a timer in place of a signal

@@ -1,6 +1,7 @@
 """A batch's own bounds: how many of its attempts run at once, and how many it may make in all."""
 
 import asyncio
+import copy
 import heapq
 import itertools
 import math
@@ -10,9 +11,10 @@ from collections.abc import Callable
 class AttemptBudget:
     """Each slot reserves one unit. It is spent when the attempt starts, and else comes back."""
 
-    __slots__ = ("available", "reserved")
+    __slots__ = ("available", "reserved", "units")
 
     def __init__(self, units: int | None) -> None:
+        self.units = units
         self.available = math.inf if units is None else units
         self.reserved = 0
 
@@ -25,12 +27,13 @@ class AttemptBudget:
 class Slot:
     """A request for a place among the batch's running attempts, and then that place."""
 
-    __slots__ = ("_is_spent", "_semaphore", "decided", "is_held")
+    __slots__ = ("_is_spent", "_semaphore", "budget", "decided", "is_held")
 
     def __init__(self, semaphore: "BatchSemaphore") -> None:
         self.is_held = False
         self.decided: asyncio.Future[None] | None = None
         """Set if the request had to be queued."""
+        self.budget = semaphore.budget
         self._semaphore = semaphore
         self._is_spent = False
 
@@ -50,8 +53,8 @@ class Slot:
 
     def spend(self) -> None:
         self._is_spent = True
-        self._semaphore.budget.reserved -= 1
-        if not self._semaphore.budget.available:  # those that hoped for this unit to come back are now refused
+        self.budget.reserved -= 1
+        if not self.budget.available:  # those that hoped for this unit to come back are now refused
             self._semaphore.serve()
 
     def release(self) -> None:
@@ -59,22 +62,32 @@ class Slot:
         if self.decided:
             self.decided.cancel()
         if self.is_held:
-            self.is_held, semaphore = False, self._semaphore
-            semaphore.free += 1
+            self.is_held = False
+            self._semaphore.held.remove(self)
             if not self._is_spent:
-                semaphore.budget.reserved -= 1
-                semaphore.budget.available += 1
-            semaphore.serve()
+                self.budget.reserved -= 1
+                self.budget.available += 1
+            self._semaphore.serve()
 
 
 class BatchSemaphore:
     """Hands out slots by rank. A request is refused only when no reserved unit of budget can come back."""
 
     def __init__(self, concurrency: int, budget: AttemptBudget) -> None:
-        self.free = concurrency
         self.budget = budget
+        self.held: set[Slot] = set()
+        self._concurrency = concurrency
         self._queue: list[tuple[int, int, Slot]] = []
         self._serial = itertools.count()
+
+    def for_lookups(self) -> "BatchSemaphore":
+        """The same slots and queue, at no cost to the budget, which the caller has sized for its own calls.
+
+        A budget of 0 asks for stored outcomes only, and so allows no lookup either.
+        """
+        shared = copy.copy(self)
+        shared.budget = AttemptBudget(0 if self.budget.units == 0 else None)
+        return shared
 
     def request(self, rank: int) -> Slot:
         slot = Slot(self)
@@ -96,9 +109,9 @@ class BatchSemaphore:
 
     def _decide(self, slot: Slot) -> bool:
         """Whether the request is now granted or refused."""
-        budget = self.budget
-        if self.free and budget.available:
-            self.free -= 1
+        budget = slot.budget
+        if len(self.held) < self._concurrency and budget.available:
+            self.held.add(slot)
             budget.available -= 1
             budget.reserved += 1
             slot.is_held = True
