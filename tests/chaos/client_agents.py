@@ -28,7 +28,12 @@ class _Balancer(httpx.AsyncHTTPTransport):
     async def handle_async_request(self, request):
         worker = self._site.any_worker(self._chance)
         request.url = request.url.copy_with(port=httpx.URL(worker.url).port)
-        response = await super().handle_async_request(request)
+        try:
+            response = await super().handle_async_request(request)
+        except AttributeError as error:  # anyio on uvloop, if a connection is reset in the moment that it is made
+            if error.name != "getpeername":
+                raise
+            raise httpx.ConnectError("reset") from None
         if batch_id := response.headers.get("Callgate-Batch-Id"):
             self._seen.owners.setdefault(batch_id, worker.name)
         return response

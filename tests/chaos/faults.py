@@ -10,10 +10,10 @@ from pathlib import Path
 
 import redis
 
+from tests.chaos.network import Network
 from tests.chaos.observations import Period
 from tests.chaos.tools import DRAIN_S, SETTINGS, backends
 from tests.support.gateways import GatewayProcess
-from tests.support.proxy import RedisProxy
 from tests.support.redis_server import RedisServer
 from tests.support.system import eventually
 
@@ -35,7 +35,8 @@ class Site(contextlib.AsyncExitStack):
 
     async def open(self):
         self.redis = self.enter_context(RedisServer(self._folder, "--include", _REDIS_CONF))
-        self.proxy = await self.enter_async_context(RedisProxy(self.redis.port))
+        self.network = await self.enter_async_context(Network())
+        await self.network.open(self.redis.port)
         self.workers = await asyncio.gather(*(self._start_worker() for _ in range(3)))
 
     async def replace(self, worker):
@@ -55,7 +56,7 @@ class Site(contextlib.AsyncExitStack):
 
     async def _start_worker(self):
         name = f"worker-{next(self._serial)}"
-        config = SETTINGS | {"redis_url": self.proxy.url, "backends": backends(self._ledger, name)}
+        config = SETTINGS | {"redis_url": self.network.url, "backends": backends(self._ledger, name)}
         worker = await self.enter_async_context(GatewayProcess(self._folder, config, env=self._env))
         worker.name = name
         return worker
@@ -140,18 +141,18 @@ class Faults:
 
     async def redis_connections_cut(self, _):
         async with self._outage():
-            self._site.proxy.cut()
+            await self._site.network.cut_connections()
 
     async def redis_reply_lost(self, chance):
         async with self._outage():
-            (await self._intercept(chance, "reply")).lose()
+            await self._site.network.lose_reply(chance.choice(_OPERATIONS))
 
     async def redis_command_late(self, chance):
         async with self._outage():
-            (trap := await self._intercept(chance, "command")).cut()
+            await self._site.network.hold_command(chance.choice(_OPERATIONS))
         await asyncio.sleep(chance.uniform(0.1, 3))
-        async with self._redis_lock, asyncio.timeout(30):
-            await trap.deliver()
+        async with self._redis_lock:
+            await self._site.network.deliver_command()
 
     async def _series(self, kinds, mean_pause_s, stop):
         """Each kind comes once before any comes again, so that a short run meets most."""
@@ -180,12 +181,6 @@ class Faults:
             self._seen.outages.append(outage := Period(time.monotonic()))
             yield
             outage.end = time.monotonic()
-
-    async def _intercept(self, chance, side):
-        trap = self._site.proxy.trap(chance.choice(_OPERATIONS), side)
-        async with asyncio.timeout(30):  # it fails if the gateway has no operation of that name
-            await trap.sprung()
-        return trap
 
 
 @contextlib.contextmanager
