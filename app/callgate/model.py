@@ -103,6 +103,30 @@ def _finite_number(value: Any) -> float | None:
     return (value if isinstance(value, int) else float(value)) if is_finite else None
 
 
+class JobState(StrEnum):
+    RUNNING = "running"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    LOST = "lost"
+    """The backend accepted it and gave no handle that can be used, so nobody can know how it ends."""
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """Work that a backend has accepted and does after its answer, as that answer or a poll describes it."""
+
+    state: JobState
+    handle: str = ""
+    """What its backend is polled with."""
+    retry_after_ms: int | None = None
+    progress: Progress | None = None
+    message: str | None = None
+
+    @property
+    def is_running(self) -> bool:
+        return self.state is JobState.RUNNING
+
+
 @dataclass(slots=True)
 class Outcome:
     """How an attempt or a call ended. Values are JSON on one line, written once and then only copied."""
@@ -115,6 +139,8 @@ class Outcome:
     """A hint for the operator's log, such as an exception's type and line. It holds no argument or result."""
     is_verified: bool = False
     """Whether the result is that of the lookup which found the write, as its own answer was lost."""
+    job: Job | None = None
+    """Set if the backend took the call as a job. While that is running, this is not yet the call's outcome."""
 
     @property
     def size(self) -> int:

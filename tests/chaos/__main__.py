@@ -13,7 +13,7 @@ from tests.bench.report import heading, show
 from tests.chaos.broken import BROKEN_COPIES
 from tests.chaos.checks import CHECKS, judged_together
 from tests.chaos.run import run
-from tests.chaos.tools import GUARDED, LIMITS, VERIFIED
+from tests.chaos.tools import GUARDED, JOB, LIMITS, VERIFIED
 
 _SHOWN_BREACHES = 3
 
@@ -68,6 +68,8 @@ def _show_work(seen):
     show("Writes sent again after a lookup", sum(count > 1 for count in sent.values()))
     runs = sum(it.tool == GUARDED and it.took_effect for it in seen.attempts)
     show("Approvals given", len(seen.approvals), f"{runs} runs on them")
+    resumed = {it["key_digest"] for it in answers if it["name"] == JOB and it["replayed"] and "error" not in it}
+    show("Jobs submitted", sum(it.tool == JOB for it in seen.attempts), f"{len(resumed)} also answered to a resend")
     heading(f"Faults: {seen.faults.total()}")
     for kind, count in sorted(seen.faults.items()):
         show(kind, count)

@@ -67,6 +67,14 @@ BROKEN_COPIES = [
         new='"approved"',
     ),
     BrokenCopy(
+        "resubmitted-jobs",
+        "A resend submits a running job again",
+        checks.submitted_twice,
+        "store/lua/keys.lua",
+        old="return { 'job', failure, job_of(key) }",
+        new="return nil, failure, format",
+    ),
+    BrokenCopy(
         "freed-slots",
         "A deadline frees running writes' slots",
         checks.over_slots,

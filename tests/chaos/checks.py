@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from tests.chaos import excuses
 from tests.chaos.excuses import JITTER_S
 from tests.chaos.observations import order_of, says_not_run
-from tests.chaos.tools import GUARDED, LEASE_S, LIMITS, TOOLS, UNREACHABLE
+from tests.chaos.tools import GUARDED, JOB, LEASE_S, LIMITS, TOOLS, UNREACHABLE
 
 CHECKS = []
 _RATE_WINDOWS = 10
@@ -55,7 +55,14 @@ def run_twice(seen):
     unkeyed = {order_of(call) for request in seen.requests for call in request.calls if "idempotency_key" not in call}
     for order, attempts in _effects(seen).items():
         runs = Counter(it.trace_id if order in unkeyed else None for it in attempts if TOOLS[it.tool].is_write)
-        if max(runs.values(), default=0) > 1:
+        if max(runs.values(), default=0) > 1 and attempts[0].tool != JOB:
+            yield str(attempts)
+
+
+@check("Jobs submitted twice")
+def submitted_twice(seen):
+    for attempts in _effects(seen).values():
+        if len(attempts) > 1 and attempts[0].tool == JOB:
             yield str(attempts)
 
 

@@ -20,12 +20,15 @@ import aiohttp
 from aiohttp import web
 
 from tests.chaos.observations import Attempt
-from tests.chaos.tools import LOOKUP, TOOLS, VERIFIED
+from tests.chaos.tools import JOB, JOB_STATUS, LOOKUP, TOOLS, VERIFIED
 
 _FAILURES = {429: 0.01, 500: 0.01, 503: 0.01, None: 0.005}
 """The share of attempts that end with each status. None drops the connection."""
 _VERIFIED_FAILURES = {500: 0.1, 502: 0.1}
 """More, so that lookups have work. A 502 leaves the gateway in the same doubt as a 500, but has had no effect."""
+_JOB_FAILURES = {500: 0, 503: 0}
+"""None with an error status, after which a resend may submit an `idempotent` job again."""
+_JOB_S = 0.2, 1.2
 _TIMEOUTS = {1.2: 0.02, 2.5: 0.003}
 """The share of attempts that take so many times the tool's timeout: in time for a late answer, and too late for it."""
 _TICK_S = 0.003
@@ -80,6 +83,7 @@ class _Backend:
         self._chance = random.Random(f"{seed} ledger")
         self._serial = itertools.count()
         self._transfers = set()
+        self._job_ends = {}
         self._is_failing = True
         self._ticks = deque(maxlen=_LOOP_TURNS_TO_ARRIVE)
 
@@ -107,11 +111,13 @@ class _Backend:
             return web.json_response(
                 [{"order": order}] * (order in self._transfers), status=self._draw({503: 0.2}, 200)
             )
+        if name == JOB_STATUS:
+            return self._job_status(order)
         tool, headers, serial = TOOLS[name], request.headers, next(self._serial)
         trace_id = headers.get("traceparent", "")[3:35] or None
         attempt = Attempt(name, order, trace_id, headers["X-Worker"], self._ticks[0], time.monotonic())
         attempt.status = self._draw(
-            _FAILURES | {400: tool.refusals} | (_VERIFIED_FAILURES if name == VERIFIED else {}), 200
+            _FAILURES | {400: tool.refusals} | {VERIFIED: _VERIFIED_FAILURES, JOB: _JOB_FAILURES}.get(name, {}), 200
         )
         if name == VERIFIED and attempt.took_effect:
             self._transfers.add(order)
@@ -120,7 +126,14 @@ class _Backend:
         _report(["ended", serial, time.monotonic()])
         if attempt.status is None and request.transport:
             request.transport.abort()
+        if name == JOB and attempt.status == 200:
+            self._job_ends[order] = time.monotonic() + self._chance.uniform(*_JOB_S)
+            return web.Response(status=202, headers={"Location": f"/{JOB_STATUS}/{order}"})
         return web.json_response({"order": order}, status=attempt.status or 500)
+
+    def _job_status(self, order):
+        status = self._draw({429: 0.05, 503: 0.1}, 202 if time.monotonic() < self._job_ends[order] else 200)
+        return web.json_response({"order": order} if status == 200 else {}, status=status)
 
     def _draw(self, shares, otherwise):
         if not self._is_failing:

@@ -50,6 +50,7 @@ def _kinds_of_job(workload, agents, clients, approvers):
     return [
         (0.1, workload.payments, agents.run),
         (0.1, workload.dependencies, agents.run),
+        (0.2, workload.export, agents.run),
         *((0.4, partial(workload.burst, limit), agents.run) for limit in LIMITS),
         (0.4, workload.payout, approvers.run),
         (0.25, workload.for_client, clients.run_batch),

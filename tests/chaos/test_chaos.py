@@ -12,7 +12,7 @@ import callgate
 from tests.chaos import checks
 from tests.chaos.broken import BROKEN_COPIES
 from tests.chaos.observations import Approval, Attempt, Cancel, ClientJob, Observations, Period, Request
-from tests.chaos.tools import GUARDED, LIMITS, RATE, SLOTS, UNREACHABLE
+from tests.chaos.tools import GUARDED, JOB, LIMITS, RATE, SLOTS, UNREACHABLE
 
 CALL = {"id": "0", "name": "charge", "arguments": {"order": "7"}, "idempotency_key": "7"}
 OK = {"id": "0", "index": 0, "result": {"order": "7"}}
@@ -89,6 +89,7 @@ BREACHES = [
     (checks.unanswered, {"requests": [request()]}),
     (checks.unanswered, {"requests": [request(NOT_RUN, NOT_RUN)]}),
     (checks.unanswered, {"client_jobs": [ClientJob([CALL], failure="GatewayUnreachable")]}),
+    (checks.submitted_twice, {"attempts": [attempt(JOB), attempt(JOB, trace_id="another")]}),
     (checks.crashes, {"crashes": ["Traceback"]}),
     (checks.run_twice, {"attempts": [attempt(), attempt(trace_id="another")]}),
     (checks.false_successes, {"requests": [request(OK)]}),

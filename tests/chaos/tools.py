@@ -15,6 +15,9 @@ VERIFIED, LOOKUP = "transfer", "find_transfers"
 """An audited write with `verify`, and the read that asks the ledger about it."""
 ABSENT_AFTER_S = 1
 
+JOB, JOB_STATUS = "export", "exports"
+"""A tool with `job`, and where it is polled. It is `idempotent`, which must not let a resend submit it again."""
+
 GUARDED = "pay_out"
 """A write that needs approval. The backend often refuses it, which gives the approval back."""
 
@@ -51,6 +54,7 @@ _VERIFY = {
 
 TOOLS = {
     "charge": Tool(),
+    JOB: Tool({"job": {"poll_ms": 100}, "idempotent": True, "max_attempts": 1, "breaker": False}),
     VERIFIED: Tool({"verify": _VERIFY, "audit": True, "breaker": False}),
     GUARDED: Tool({"approval": True, "breaker": False}, refusals=0.2),
     "check": Tool(_READ, refusals=0.3),

@@ -4,7 +4,7 @@ import itertools
 import random
 from collections import deque
 
-from tests.chaos.tools import GUARDED, TOOLS, UNREACHABLE, VERIFIED
+from tests.chaos.tools import GUARDED, JOB, TOOLS, UNREACHABLE, VERIFIED
 
 
 class Workload:
@@ -33,6 +33,10 @@ class Workload:
         calls = [self._call(GUARDED, keyed=self._chance.random() < 0.4), self._call("charge") | {"depends_on": ["0"]}]
         return self._job(calls, impatience=0.1)
 
+    def export(self):
+        """Work that goes on after a 202, and a write that needs it."""
+        return self._job([self._call(JOB), self._call("charge") | {"depends_on": ["0"]}], impatience=0.3)
+
     def burst(self, limit):
         """More calls than a limit has room for, even on one worker. Their caller often gives up early."""
         keyed = TOOLS[limit.tool].is_write
@@ -41,7 +45,7 @@ class Workload:
 
     def for_client(self):
         """Calls without keys, ids or dependencies of their own, as a model makes them."""
-        names = ["check", "pay", "charge", "charge", self._chance.choice(["refund", "search", "mail"])]
+        names = ["check", "pay", "charge", "charge", self._chance.choice(["refund", "search", "mail", JOB])]
         options = {"resumable": self._chance.random() < 0.6}
         if self._chance.random() < 0.1:
             options["deadline_ms"] = self._chance.randint(1, 3000)

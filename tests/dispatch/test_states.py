@@ -4,7 +4,7 @@ import pytest
 
 from callgate.dispatch.states import TRANSITIONS, AbortAction, CallState, CallStatus, IllegalTransition, KeyAction
 
-BLOCKED, READY, WAITING, ADMITTING, STARTING, SENT, ATTEMPTED, BACKING_OFF, DETACHED, ANSWERED = CallState
+BLOCKED, READY, WAITING, ADMITTING, STARTING, SENT, ATTEMPTED, BACKING_OFF, POLLING, DETACHED, ANSWERED = CallState
 TO_SENT = READY, ADMITTING, STARTING, SENT
 
 
@@ -55,6 +55,13 @@ def test_the_key_keeps_whatever_must_not_run_again(is_write, succeeded, may_have
     status = status_after(*TO_SENT, is_write=is_write)
     status.end_attempt(succeeded=succeeded, may_have_run=may_have_run)
     assert (status.may_have_run, status.key_action) == (may_have_run, key)
+
+
+@pytest.mark.parametrize("states", [(READY, WAITING), (*TO_SENT, ATTEMPTED)])
+def test_a_call_that_polls_is_dropped_at_once_and_keeps_its_key_whatever_its_tool(states):
+    status = status_after(*states, POLLING, is_write=False)
+    assert (status.may_have_run, status.abort_action, status.key_action) == (True, AbortAction.DROP, KeyAction.RECORD)
+    assert TRANSITIONS[POLLING] == (ANSWERED,)
 
 
 def test_a_doubt_outlives_its_attempt():

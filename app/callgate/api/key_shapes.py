@@ -29,8 +29,8 @@ class KeptError(schemas.Shape):
 class KeySummary(schemas.Shape):
     key_digest: str
     """What the backend was sent as `Idempotency-Key`."""
-    state: Literal["running", "lapsed", "ended"]
-    """`lapsed`: its worker was lost before it recorded an outcome."""
+    state: Literal["running", "lapsed", "job", "ended"]
+    """`lapsed`: its worker was lost before it recorded an outcome. `job`: its backend is working on it."""
     status: Literal["ok", "error"] | None
     """Once it has ended."""
     tool: str
@@ -77,11 +77,22 @@ class KeptResolution(schemas.Shape):
     """The client whose API key was used."""
 
 
+class KeptJob(schemas.Shape):
+    state: Literal["running", "failed", "lost"]
+    """`lost`: the backend accepted it, and gave no status URL that can be used."""
+    path: str | None
+    """Of its status URL, without the query."""
+    followed: bool
+    """Whether some call is polling it. If none is, a resend goes on."""
+
+
 class ListedKey(KeySummary):
     call: KeptCall | None
     """Null for a read, and if a worker of release 0.1.0 made the claim."""
     resolution: KeptResolution | None = None
     verified: bool = False
+    job: KeptJob | None = None
+    """Present if the backend took the call as a job, until that has succeeded."""
 
 
 class KeyContents(ListedKey):
@@ -119,8 +130,8 @@ class Resolved(KeptResolution):
 class AuditEntry(schemas.Shape):
     at: datetime
     event: str
-    """`started`, `succeeded`, `failed`, `uncertain`, `resolved` or `freed`. Of a request for approval:
-    `approval_requested`, `approved`, `denied` or `approval_withdrawn`."""
+    """`started`, `accepted` (as a job), `succeeded`, `failed`, `uncertain`, `resolved` or `freed`. Of a request for
+    approval: `approval_requested`, `approved`, `denied` or `approval_withdrawn`."""
     tool: str
     client: str
     context: dict[str, str]

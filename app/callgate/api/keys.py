@@ -84,7 +84,9 @@ async def resolve_key(request: Request, digest: Digest, if_match: IfMatch = None
 
     async def resolve(record: KeyRecord) -> bool:
         if not record.is_uncertain:
-            raise Problem(409, "key_digest: its call has succeeded. Only an uncertain write can be resolved.")
+            raise Problem(
+                409, "key_digest: its outcome is known, or is a job's. Only an uncertain write can be resolved."
+            )
         tool = snapshot_of(request).tools.get(record.tool)
         return await gateway.store.keys.resolve(record, Resolution(result, detail, tool.keep_ms if tool else 0))
 
@@ -113,7 +115,7 @@ async def _change(
             raise Problem(412, _CHANGED)
         if not record:
             raise Problem(404, _FREE)
-        if record.state == "running":
+        if record.state == "running" or record.is_job_followed:
             raise Problem(409, _RUNNING)
         if await change(record):
             return record
@@ -151,4 +153,8 @@ def _detail(request: Request, by: str | None = None, note: str | None = None) ->
 
 def _fields(record: KeyRecord) -> dict[str, Any]:
     resolved = {"resolution": record.resolution, "verified": record.is_verified} if record.resolution else {}
-    return shapes.KeySummary.of(record).model_dump(mode="json") | {"call": record.call} | resolved
+    fields = shapes.KeySummary.of(record).model_dump(mode="json") | {"call": record.call} | resolved
+    if job := record.job:  # a query may hold a signature
+        path = job.handle.partition("?")[0] or None
+        fields["job"] = {"state": job.state, "path": path, "followed": record.is_job_followed}
+    return fields

@@ -4,7 +4,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from callgate.config import Config
 from callgate.config.backends import ToolConfig
@@ -55,6 +55,18 @@ work that cannot be interrupted keeps it open until the work has ended.
 """
 
 
+Check = Callable[[Any], bool]
+
+
+class Jobs(Protocol):
+    """An operation whose work goes on after its answer. The outcomes of both requests say so in their `job`."""
+
+    def submit(self, arguments: dict[str, Any], context: Mapping[str, str]) -> Send:
+        """As `Operation.prepare`."""
+
+    def poll(self, handle: str, context: Mapping[str, str]) -> Send: ...
+
+
 @dataclass(frozen=True)
 class Operation:
     """One thing that a backend can do, before policy makes it a tool."""
@@ -73,6 +85,10 @@ class Operation:
     """The HTTP method, for `callgate check`."""
     output_schema: dict[str, Any] | None = None
     """An MCP tool's own, which /mcp passes on. Results are not checked against it."""
+    as_jobs: Callable[[str | None, Check | None, Check | None], Jobs] | None = None
+    """Set if the tool can have `job`. It takes that section's `path`, `done` and `failed`."""
+    declares_202: bool = False
+    """For `callgate check`."""
 
 
 @dataclass(frozen=True)

@@ -17,9 +17,10 @@ from pydantic import (
 
 from callgate.config.template import Template
 
+_MAX_POLL_PAUSE_MS = 600_000
 _YEAR_S = 366 * 86_400
 MAX_MILLIS = _YEAR_S * 1000
-NEED_A_LASTING_KEY = "once_per", "audit", "verify", "approval"
+NEED_A_LASTING_KEY = "once_per", "audit", "verify", "job", "approval"
 """With any of these, a repeatable tool that is no read keeps its keys for a day, and failures that may have run."""
 
 
@@ -109,6 +110,34 @@ class VerifyPolicy(Section):
         return self
 
 
+def _own_path(path: str) -> str:
+    if "://" in path.partition("?")[0]:
+        raise ValueError("is a whole URL. Polls go only to the backend, so write the part after its `base_url`")
+    return path
+
+
+class JobPolicy(Section):
+    """How to follow work that the backend does after its answer."""
+
+    path: Annotated[str, AfterValidator(_own_path)] | None = None
+    done: dict[str, Any] | None = None
+    failed: dict[str, Any] | None = None
+    poll_ms: Millis = 1000
+    timeout_ms: Millis = 3_600_000
+
+    def pause_ms(self, retry_after_ms: int | None) -> int:
+        """Before the next poll. A pause is stored, so one that is absurdly long would stop resends polling too."""
+        return min(retry_after_ms, _MAX_POLL_PAUSE_MS, self.timeout_ms) if retry_after_ms else self.poll_ms
+
+
+def _job(value: Any) -> Any:
+    if (switch := str(value).lower()) in ("true", "false"):
+        return {} if switch == "true" else None
+    if not isinstance(value, dict):
+        raise ValueError("is neither a section nor true. Write true to poll a 202's Location, or {path: /jobs/{id}}")
+    return value
+
+
 def _off_as_none(value: Any) -> Any:
     return None if str(value).lower() == "false" else value
 
@@ -151,6 +180,7 @@ class Policy(Section):
     once_per: Names = []
     verify: Annotated[VerifyPolicy | None, BeforeValidator(_off_as_none)] = None
     approval: Annotated[ApprovalPolicy | None, BeforeValidator(_approval)] = None
+    job: Annotated[JobPolicy | None, BeforeValidator(_job)] = None
     audit: bool = False
     redact: Annotated[list[str] | bool, PlainValidator(_redacted)] = False
     bind: dict[str, Annotated[Text, AfterValidator(_bound)]] = {}

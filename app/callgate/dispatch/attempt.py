@@ -40,7 +40,7 @@ class TimeLimits(NamedTuple):
 
 def time_limits(tool: Tool, timeout_ms: int, *, holds_limits: bool) -> TimeLimits:
     """`timeout_ms` is the call's own, which may be shorter than its tool's."""
-    late_answer_ms = tool.policy.late_answer_ms if tool.is_write else 0
+    late_answer_ms = tool.policy.late_answer_ms if tool.is_write or (tool.keeps_doubt and tool.policy.job) else 0
     for_late_answer = timeout_ms + late_answer_ms if late_answer_ms else 0
     for_limits = max(timeout_ms, tool.policy.timeout_ms) if holds_limits else 0
     return TimeLimits(timeout_ms, max(for_late_answer, for_limits), takes_late_answer=late_answer_ms > 0)

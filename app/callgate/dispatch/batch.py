@@ -14,6 +14,7 @@ from callgate.dispatch.aborts import AbortReason
 from callgate.dispatch.context import BatchContext, WorkerContext
 from callgate.dispatch.events import EventPublisher, ProgressEvents
 from callgate.dispatch.held import HeldCalls
+from callgate.dispatch.jobs import is_left_for_another_worker
 from callgate.dispatch.observer import Answer, BatchInfo
 from callgate.dispatch.order import Order, Step
 from callgate.dispatch.plan import Plan, Planner
@@ -72,7 +73,7 @@ class Batch:
         self._answers = self._failed = 0
         self._account = caller.account
         self._account.copies = 2 if options.listed else 4  # those are written once more, as text for a model
-        self._is_closed = False
+        self._is_closed = self._has_left_job = False
         self._summarise: Summarise | None = None
         self._size_limit = SizeLimit(snapshot.config.limits)
         self._retention = Retention(referred := ReferredResults(snapshot.config.limits), caller.account)
@@ -162,7 +163,10 @@ class Batch:
         self._start(ready)
 
     def _start(self, steps: list[Step]) -> None:
-        if not self.aborted.done():
+        if self._has_left_job:  # nothing may overtake that job, so the rest is for the resend that goes on polling it
+            for step in steps:
+                asyncio.get_running_loop().call_soon(self._runners[step].abort, aborts.SHUTDOWN)
+        elif not self.aborted.done():
             for step in steps:
                 self._runners[step].start()
 
@@ -184,6 +188,8 @@ class Batch:
         self._context.observers.call_answered(runner.info, Answer.of(result))
         if ok:
             self._retention.call_succeeded(runner, result.outcome)
+        elif is_left_for_another_worker(result):
+            self._has_left_job = True
         held_by = self._context.held.call_answered(runner.key, result.outcome.error)
         self._start(self._order.answered(runner.step, ok=ok, held_by=held_by))
         self._end_if_answered()
@@ -211,7 +217,8 @@ class Batch:
         }
         if approval_ids := self._context.held.approval_ids:
             summary["approvals"] = list(approval_ids)
-        error = self.aborted.result().batch_error if self.aborted.done() else None
+        reason = self.aborted.result() if self.aborted.done() else aborts.SHUTDOWN if self._has_left_job else None
+        error = reason.batch_error if reason else None
         try:
             more = self._summarise(self.results) if self._summarise else {}
             return jsonio.dumps({**summary, **more, **({"error": error.fields()} if error else {})})

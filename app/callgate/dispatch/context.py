@@ -1,7 +1,8 @@
 """What a call may use of its worker and of its batch."""
 
+import asyncio
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from callgate.clock import Clock
 from callgate.dispatch.held import HeldCalls
@@ -25,6 +26,8 @@ class WorkerContext:
     load: Load
     observers: Observers
     clock: Clock
+    draining: asyncio.Event = field(default_factory=asyncio.Event)
+    """Set once the worker has begun to shut down."""
 
 
 @dataclass(frozen=True, slots=True)

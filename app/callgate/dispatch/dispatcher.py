@@ -47,6 +47,7 @@ class Dispatcher:
     async def drain(self, seconds: float) -> None:
         """Refuse new batches, give running ones and late answers this long, then stop what remains."""
         self.is_draining = True
+        self._worker.draining.set()
         self._check_idle()
         if await wait_for_event(self._is_idle, seconds):
             return

@@ -6,7 +6,7 @@ An observer is given immutable records, so it cannot change a call. What it rais
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol, Self
 
-from callgate.model import Call, Error, Result
+from callgate.model import Call, Error, JobState, Result
 from callgate.registry import Tool
 from callgate.store import Approval
 from callgate.tasks import report_crash
@@ -47,11 +47,14 @@ class Answer(NamedTuple):
     attempts: int
     is_replay: bool
     duration_ms: float
+    is_known_job: bool = False
+    """Whether it is a job that has ended, or that a resend can go on polling. Its error then leaves no doubt."""
 
     @classmethod
     def of(cls, result: Result) -> Self:
-        outcome = result.outcome
-        return cls(outcome.error, outcome.cause, len(result.attempts_ms), result.replayed, result.duration_ms)
+        outcome, attempts, job = result.outcome, len(result.attempts_ms), result.outcome.job
+        is_known_job = job is not None and (bool(result.key_digest) if job.is_running else job.state != JobState.LOST)
+        return cls(outcome.error, outcome.cause, attempts, result.replayed, result.duration_ms, is_known_job)
 
 
 class LostWrite(NamedTuple):
@@ -64,6 +67,7 @@ class LostWrite(NamedTuple):
 
 
 LookupVerdict = Literal["found", "absent", "inconclusive", "failed"]
+JobChange = Literal["accepted", "resumed", "succeeded", "failed", "left"]
 
 
 class Observer:
@@ -90,6 +94,11 @@ class Observer:
 
     def write_looked_up(self, call: CallInfo, verdict: LookupVerdict, error: Error | None) -> None:
         """An uncertain write's `verify` lookup has ended. `error` is the lookup's, if it failed."""
+
+    def job_changed(self, call: CallInfo, change: JobChange) -> None:
+        """A call has begun to follow a job, has seen it end, or has `left` it running."""
+
+    def job_polled(self, call: CallInfo, fault: Error | None) -> None: ...
 
     def approval_changed(self, event: str, approval: Approval) -> None:
         """A request was made, decided or withdrawn through this worker. `event` is its name in the audit trail."""
@@ -122,6 +131,10 @@ class Observers(Observer):
     def extended_with(self, observer: Observer) -> "Observers":
         return Observers([*self._observers, observer], self._spans)
 
+    def for_tracing_only(self) -> "Observers":
+        """For work that goes on within a call's span, and is no call itself."""
+        return Observers((), self._spans)
+
     def with_own_trace(self, batch: BatchInfo) -> BatchInfo:
         return batch._replace(trace=tuple(self._trace(batch, None).items())) if self._spans else batch
 
@@ -152,6 +165,12 @@ class Observers(Observer):
 
     def write_looked_up(self, call: CallInfo, verdict: LookupVerdict, error: Error | None) -> None:
         self._tell("write_looked_up", call, verdict, error)
+
+    def job_changed(self, call: CallInfo, change: JobChange) -> None:
+        self._tell("job_changed", call, change)
+
+    def job_polled(self, call: CallInfo, fault: Error | None) -> None:
+        self._tell("job_polled", call, fault)
 
     def approval_changed(self, event: str, approval: Approval) -> None:
         self._tell("approval_changed", event, approval)

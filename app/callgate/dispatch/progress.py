@@ -42,7 +42,7 @@ class BatchProgress:
             yield events
 
     def _publish(self, plan: Plan, progress: Progress) -> None:
-        call, message = plan.call, progress.message and self._without_secrets(plan, progress.message)
+        call, message = plan.call, progress.message and shown_message(progress.message, plan, self._scrub)
         fields = {"id": call.id, "index": call.index, "name": call.name}
         data = jsonio.dumps(fields | progress._replace(message=message)._asdict())
         if unread := self._unread.get(call.index):
@@ -52,12 +52,13 @@ class BatchProgress:
             self._publisher.publish(event, store=False)
             self._account.add(-len(data))  # unlike other events, it is not kept until the batch ends
 
-    def _without_secrets(self, plan: Plan, message: str) -> str:
-        """It is cut last, so that no secret is cut in two and then missed."""
-        message = self._scrub(message.encode(errors="replace").decode())
-        if redaction := plan.redaction():
-            message = redaction.scrub(message)
-        return message[:_MAX_MESSAGE_CHARS]
+
+def shown_message(message: str, plan: Plan, scrub: Callable[[str], str]) -> str:
+    """Without secrets and redacted values. It is cut last, so that none of those is cut in two and then missed."""
+    message = scrub(message.encode(errors="replace").decode())
+    if redaction := plan.redaction():
+        message = redaction.scrub(message)
+    return message[:_MAX_MESSAGE_CHARS]
 
 
 class CallProgress:

@@ -35,7 +35,8 @@ def tool_pause_ms(error: Error | None, policy: Policy) -> int:
 def longest_call_ms(policy: Policy, timeout_ms: int) -> int:
     """The longest that a call can take: each attempt may wait for a limit, and each pause be a long `Retry-After`."""
     pauses = (max(_backoff_ms(attempts) * 3 // 2, policy.max_wait_ms) for attempts in range(1, policy.max_attempts))
-    return policy.max_attempts * (policy.max_wait_ms + timeout_ms) + sum(pauses)
+    job_ms = policy.job.timeout_ms if policy.job else 0
+    return policy.max_attempts * (policy.max_wait_ms + timeout_ms) + sum(pauses) + job_ms
 
 
 def _backoff_ms(attempts: int) -> int:

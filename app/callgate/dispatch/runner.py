@@ -13,13 +13,14 @@ from callgate.dispatch.admission import Admission, StartOver
 from callgate.dispatch.approval import ApprovalStep, held_back
 from callgate.dispatch.attempt import RunningAttempt, time_limits
 from callgate.dispatch.context import BatchContext
+from callgate.dispatch.jobs import JobFollower, JobKey
 from callgate.dispatch.keys import CallKey, open_key
 from callgate.dispatch.observer import CallInfo
 from callgate.dispatch.order import Step
 from callgate.dispatch.plan import Plan
 from callgate.dispatch.states import AbortAction, CallState, CallStatus, KeyAction
 from callgate.dispatch.verify import NextStep, Verifier
-from callgate.model import Error, Kind, Outcome, Refused, Result
+from callgate.model import Error, JobState, Kind, Outcome, Refused, Result
 from callgate.registry import Tool
 from callgate.store import StoreError
 from callgate.tasks import report_crash, spawn
@@ -59,7 +60,8 @@ class CallRunner:
         self._ready_ms: float | None = None
         self._attempts_ms: list[list[float]] = []  # the start of each attempt and, once it is over, its end
         self._random_key: str | None = None
-        self._progress = context.progress and context.progress.of_call(plan)
+        self._follower: JobFollower | None = None
+        self._progress = context.progress.of_call(plan) if context.progress else None
 
     def start(self) -> None:
         self._status.move_to(CallState.READY)
@@ -103,7 +105,7 @@ class CallRunner:
             return await self._refuse(refusal)
         while True:
             if stored := await self._replay():
-                return stored
+                return await self._follow_job(stored) if stored.job else stored
             if self._approval and not await self._approval.reserve(self._status, self._admission.release):
                 continue
             try:
@@ -115,13 +117,14 @@ class CallRunner:
                 self.key.release()
                 self._status.move_to(CallState.READY)
             else:
-                return await self._attempt_with_retries()
+                outcome = await self._attempt_with_retries()
+                return await self._follow_job(outcome) if outcome.job else outcome
 
     def _finish(self, outcome: Outcome) -> None:
         """Give back what the call holds, record its outcome or release its key, and answer it."""
         if self._is_prepared:
             self._admission.release()
-        result = self._result(outcome)
+        result = self._result(self._follower.conclude(outcome) if self._follower else outcome)
         stored = self._leave_key(result.outcome)
         if self._approval:
             stored = spawn(_all_done(stored, self._leave_approval()))
@@ -163,6 +166,8 @@ class CallRunner:
     def _is_in_doubt(self, outcome: Outcome) -> bool:
         """Whether the key is uncertain, by this call's attempt or as it was found, and a caller still waits."""
         if not (outcome.error and self._is_prepared and self.plan.key_digest) or self._status.is_answered:
+            return False
+        if self._follower or (outcome.job and outcome.job.state is not JobState.LOST):
             return False
         was_found_so = self._is_replay or outcome.error.kind is Kind.OUTCOME_UNKNOWN
         return was_found_so or self._status.key_action is KeyAction.RECORD
@@ -220,7 +225,8 @@ class CallRunner:
 
     def _open_key(self) -> None:
         context = self._context
-        self.key = open_key(self.plan, self._status, context.worker.store, context.caller, context.info.id)
+        new_key = JobKey if self.plan.key_digest and self._tool.policy.job else open_key
+        self.key = new_key(self.plan, self._status, context.worker.store, context.caller, context.info.id)
 
     async def _refuse(self, refusal: Error) -> Outcome:
         """A write may have run in an earlier request, so it is never answered "not run" without a look at its key."""
@@ -327,9 +333,22 @@ class CallRunner:
         context.caller.account.budget.note_result(tool.name, outcome.size)
         if error := outcome.error:
             outcome = self._scrubbed(outcome)
-        self._status.end_attempt(succeeded=not error, may_have_run=not error or error.may_have_run)
+        self._status.end_attempt(
+            succeeded=not error or outcome.job is not None, may_have_run=not error or error.may_have_run
+        )
         self._admission.end_attempt(attempt.verdict, retry.tool_pause_ms(error, tool.policy), self._note_breaker)
         return outcome
+
+    async def _follow_job(self, outcome: Outcome) -> Outcome:
+        """Poll a job that is running, unless the call was aborted while it submitted it. A resend then does."""
+        job = outcome.job
+        if not (job and job.is_running and self._tool.policy.job) or self._status.is_answered:
+            return outcome
+        self._status.move_to(CallState.POLLING)
+        self._attempt = None
+        self._leave_approval()
+        self._follower = JobFollower(job, self.plan, self.step, self.info, self.key, self._context, CallRunner)
+        return await self._follower.follow(self._progress, is_resumed=self._is_replay)
 
     def _mark_sent(self) -> bool:
         """The last check, just before the first byte. Connecting may have taken long, and the worker been paused."""

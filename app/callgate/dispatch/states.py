@@ -21,7 +21,7 @@ The states
                ADMITTING <── BACKING_OFF
                  │                ^
                  v                │
-               STARTING ──────> ATTEMPTED
+               STARTING ──────> ATTEMPTED ──> POLLING <── WAITING_FOR_DUPLICATE
                  │                ^
                  v                │
                SENT ──────────────┘
@@ -53,6 +53,13 @@ The key
 A key exists to stop a second run, so it keeps the outcome whenever a second run would be wrong: after a success, and
 after any failure of a write that may have run. After every other failure it is released, and a resend runs the call.
 
+Jobs
+----
+
+A call is POLLING once its backend has accepted it as a job, or once it has found such a job under its key. It has run,
+so it never goes back to an attempt. The job's handle is in the key, where a resend finds it, so an abort simply drops
+the call. Whenever it ends, the key records what is known of the job by then. `jobs.py` has the polling.
+
 What is not here
 ----------------
 
@@ -80,6 +87,8 @@ class CallState(Enum):
     """The attempt has ended or timed out, and the call is about to be retried or answered."""
     BACKING_OFF = auto()
     """Pausing before the next attempt. It holds its key and nothing else."""
+    POLLING = auto()
+    """Following a job that the backend has accepted. Between polls it holds nothing."""
     DETACHED = auto()
     """Answered by an abort while its write was SENT, and still waiting for that write."""
     ANSWERED = auto()
@@ -103,12 +112,13 @@ class IllegalTransition(Exception):
 TRANSITIONS: dict[CallState, tuple[CallState, ...]] = {
     CallState.BLOCKED: (CallState.READY, CallState.ANSWERED),
     CallState.READY: (CallState.ADMITTING, CallState.WAITING_FOR_DUPLICATE, CallState.ANSWERED),
-    CallState.WAITING_FOR_DUPLICATE: (CallState.READY, CallState.ANSWERED),
+    CallState.WAITING_FOR_DUPLICATE: (CallState.READY, CallState.POLLING, CallState.ANSWERED),
     CallState.ADMITTING: (CallState.STARTING, CallState.READY, CallState.ANSWERED),
     CallState.STARTING: (CallState.SENT, CallState.ATTEMPTED, CallState.ANSWERED),
     CallState.SENT: (CallState.ATTEMPTED, CallState.DETACHED, CallState.ANSWERED),
-    CallState.ATTEMPTED: (CallState.ANSWERED, CallState.BACKING_OFF),
+    CallState.ATTEMPTED: (CallState.ANSWERED, CallState.BACKING_OFF, CallState.POLLING),
     CallState.BACKING_OFF: (CallState.ADMITTING, CallState.ANSWERED),
+    CallState.POLLING: (CallState.ANSWERED,),
     CallState.DETACHED: (CallState.ANSWERED,),
     CallState.ANSWERED: (),
 }
@@ -133,6 +143,7 @@ class CallStatus:
         self.state = state
 
     def end_attempt(self, *, succeeded: bool, may_have_run: bool) -> None:
+        """An attempt that the backend took as a job has `succeeded`, whatever becomes of the job."""
         self._has_succeeded = succeeded
         self._may_have_acted |= may_have_run
         self.move_to(CallState.ANSWERED if self.state is CallState.DETACHED else CallState.ATTEMPTED)
@@ -143,7 +154,7 @@ class CallStatus:
 
     @property
     def may_have_run(self) -> bool:
-        return self._own_attempt_may_have_run or self.met_another_run
+        return self._own_attempt_may_have_run or self.met_another_run or self.state is CallState.POLLING
 
     @property
     def abort_action(self) -> AbortAction:
@@ -155,7 +166,7 @@ class CallStatus:
     def key_action(self) -> KeyAction:
         """What to do with the key if the call ends now."""
         must_not_run_again = self._has_succeeded or (self._is_write and self._own_attempt_may_have_run)
-        return KeyAction.RECORD if must_not_run_again else KeyAction.RELEASE
+        return KeyAction.RECORD if must_not_run_again or self.state is CallState.POLLING else KeyAction.RELEASE
 
     @property
     def _own_attempt_may_have_run(self) -> bool:

@@ -40,6 +40,17 @@ class Runner(Protocol):
 NewRunner = Callable[[Plan, Step, BatchContext, Callable[[Any, Result, Any], None]], Runner]
 
 
+async def run_beside(new_runner: NewRunner, plan: Plan, step: Step, context: BatchContext) -> Outcome:
+    """Run a read that a call makes for its own purposes, and that its batch knows nothing of."""
+    answer: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
+    runner = new_runner(plan, step, context, lambda _, result, __: answer.set_result(result.outcome))
+    runner.start()
+    try:
+        return await asyncio.shield(answer)
+    finally:
+        runner.abort(aborts.CANCELLED)  # if the call that wanted it was aborted meanwhile
+
+
 class NextStep(Enum):
     START_OVER = auto()
     """The doubt is gone, and the call is to take its way again: to run, or to meet whoever does."""
@@ -103,14 +114,8 @@ class Verifier:
             plan = self._plan_lookup(is_write_running)
         except Refused as refused:
             return Outcome(error=refused.error)
-        answer: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
         context = replace(self._context, observers=self._context.worker.observers, progress=None)  # it sends no events
-        runner = self._new_runner(plan, self._step, context, lambda _, result, __: answer.set_result(result.outcome))
-        runner.start()
-        try:
-            return await asyncio.shield(answer)
-        finally:
-            runner.abort(aborts.CANCELLED)  # if the write's own call was aborted meanwhile
+        return await run_beside(self._new_runner, plan, self._step, context)
 
     def _plan_lookup(self, is_write_running: bool) -> Plan:
         """It has no key, so it is never answered with an earlier result. Raises `Refused`."""

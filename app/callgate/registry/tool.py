@@ -1,5 +1,6 @@
 """A tool: a backend's operation, with its policy and limits."""
 
+import copy
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from callgate.backends.base import Operation, Send
 from callgate.config import Config
 from callgate.config.backends import HttpConfig, ImportedConfig, OpenApiConfig
-from callgate.config.policy import NEED_A_LASTING_KEY, resolve
+from callgate.config.policy import NEED_A_LASTING_KEY, JobPolicy, resolve
 from callgate.config.template import Template
 from callgate.registry.binding import Binding
 from callgate.registry.schemas.publishing import Published
@@ -32,12 +33,13 @@ class Tool:
         self.description = operation.description
         self.method = operation.method
         self.output_schema = operation.output_schema
+        self.declares_202 = operation.declares_202
         self.backend = backend
         self.settings = operation.settings
         self.backend_settings = section
         self.policy = policy = resolve(
             dict(operation.hints),
-            config.defaults.stated(),
+            config.defaults.stated() | ({} if operation.as_jobs else {"job": None}),
             section.stated(),
             operation.settings.stated(),
             origin="imported" if isinstance(section, ImportedConfig) else "declared",
@@ -62,6 +64,8 @@ class Tool:
             raise UnfitTool("input_schema", "must describe an object, as arguments are one. Write `type: object`")
         self._binding = Binding(policy.bind, schema)
         self._prepare = operation.prepare
+        if policy.job:
+            self._submit_as_jobs(operation, policy.job)
         self.input_schema = self._binding.schema
         """The schema as it was written, without the arguments that `bind` fills."""
         try:
@@ -92,6 +96,30 @@ class Tool:
         """For arguments that have been bound and validated."""
         return self._matches_when is not None and self._matches_when(arguments)
 
+    def prepare_poll(self, handle: str, context: Mapping[str, str]) -> Send:
+        """For a tool with `job`."""
+        return self._jobs.poll(handle, context)
+
+    @cached_property
+    def for_polls(self) -> "Tool":
+        """The tool as the polls of its jobs see it: a read under the same limits, tried once, without a breaker.
+
+        A job that is under way must be followed however new calls fare, and its polls say nothing about those.
+        """
+        tool = copy.copy(self)
+        read = {
+            "read_only": True,
+            "idempotent": True,
+            "max_attempts": 1,
+            "breaker": None,
+            "job": None,
+            "approval": None,
+        }
+        tool.policy = self.policy.model_copy(update=read)
+        tool.is_write = tool.keeps_doubt = False
+        tool.verification = tool._matches_when = None
+        return tool
+
     @cached_property
     def published(self) -> Published:
         """The description and the schema in a form that every provider takes."""
@@ -110,6 +138,16 @@ class Tool:
             "start_early": policy.start_early,
             **({"approval": True} if policy.approval else {}),
         }
+
+    def _submit_as_jobs(self, operation: Operation, policy: JobPolicy) -> None:
+        if not operation.as_jobs:
+            raise UnfitTool("job", "works only on http and openapi backends. Remove it here")
+        try:
+            is_done, is_failed = (None if it is None else compile_schema(it) for it in (policy.done, policy.failed))
+        except ValueError as error:
+            raise UnfitTool("job", f"`done` or `failed` is not a usable JSON Schema: {error}. Correct it") from error
+        self._jobs = operation.as_jobs(policy.path, is_done, is_failed)
+        self._prepare = self._jobs.submit
 
     def _check_names(self, schema: dict[str, Any]) -> None:
         """A misspelt name would silently leave a call without its key or its resource, or a secret in the records."""

@@ -15,6 +15,7 @@ from callgate.store.approvals import (
 from callgate.store.batch_log import BatchLog, LogState
 from callgate.store.batch_reader import Batches, Page
 from callgate.store.breaker import Breaker, BreakerPermit, Verdict
+from callgate.store.jobs import JobTurns
 from callgate.store.key_admin import KeyRecord, LapsedClaim, Listed, Resolution
 from callgate.store.keys import Acquired, Claim, ClaimTerms, Conflict, Finished, Free, Held, KeyState, Lapsed, Large
 from callgate.store.limits import Limit, Limiter, LimitExceeded, LimitPermit
@@ -42,6 +43,7 @@ __all__ = [
     "Finished",
     "Free",
     "Held",
+    "JobTurns",
     "KeyRecord",
     "KeyState",
     "Lapsed",

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from callgate import jsonio
-from callgate.model import Error
+from callgate.model import Error, Job, JobState
 from callgate.store.context import StoreContext
 from callgate.store.operation import StoreError
 from callgate.store.records import (
@@ -31,8 +31,8 @@ class KeyRecord:
     """What a key held when it was read. Times are Redis's, in milliseconds."""
 
     digest: str
-    state: Literal["running", "lapsed", "ended"]
-    """`lapsed`: its worker is gone."""
+    state: Literal["running", "lapsed", "job", "ended"]
+    """`lapsed`: its worker is gone. `job`: its backend has accepted it, and its end has not been seen."""
     version: str
     """Changes with every state."""
     tool: str
@@ -49,10 +49,15 @@ class KeyRecord:
     """Who and what. None for a read, and if release 0.1.0 made the claim."""
     resolution: dict[str, Any] | None
     is_verified: bool
+    job: Job | None
+    """Unless it has succeeded."""
+    is_job_followed: bool
+    """Whether some call is polling it."""
 
     @property
     def is_uncertain(self) -> bool:
-        return self.state == "lapsed" or self.error is not None
+        has_failed_as_job = self.job is not None and self.job.state is JobState.FAILED
+        return self.state == "lapsed" or (self.error is not None and not has_failed_as_job)
 
 
 @dataclass(frozen=True)
@@ -166,7 +171,10 @@ class KeyAdmin:
 def _parse_record(digest: str, reply: Any) -> KeyRecord | None:
     if not reply:
         return None
-    (state, version, attempt_end, now, ttl, result), (tool, client, claimed, ended, stored_error), described = reply
+    (state, version, attempt_end, now, ttl, result), (tool, client, claimed, ended, stored_error), described = reply[:3]
+    is_job_followed, *job = reply[3]
+    if state == b"job":  # it is stored as if it had ended with an error
+        ended = stored_error = result = None
     call, arguments, resolution, verified = described or [None] * 4
     error = unpack_error(stored_error)
     return KeyRecord(
@@ -185,6 +193,8 @@ def _parse_record(digest: str, reply: Any) -> KeyRecord | None:
         call=jsonio.loads(call) | {"arguments": jsonio.loads(arguments or b"null")} if call else None,
         resolution=jsonio.loads(resolution) if resolution else None,
         is_verified=bool(verified),
+        job=Job(JobState(job[0].decode()), job[1].decode()) if job else None,
+        is_job_followed=bool(is_job_followed),
     )
 
 

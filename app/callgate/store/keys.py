@@ -6,11 +6,12 @@ from functools import partial
 from typing import Any
 
 from callgate import jsonio
-from callgate.model import Error, Outcome
+from callgate.model import Error, Job, JobState, Outcome
 from callgate.store.context import StoreContext
+from callgate.store.jobs import JOB_IS_RUNNING, MIN_JOB_KEEP_MS, JobTurns, SharedJobTurns
 from callgate.store.leases import Lease
 from callgate.store.operation import NoRoom, StoreError, ignore
-from callgate.store.records import claim_keys, pack_outcome, unpack_outcome
+from callgate.store.records import claim_keys, pack_outcome, unpack_error, unpack_outcome
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,6 +106,7 @@ class Claim:
         "_keep_ms",
         "_keys",
         "_lease",
+        "_takeover",
         "_terms",
         "_token",
         "topic",
@@ -113,6 +115,7 @@ class Claim:
     def __init__(self, context: StoreContext, terms: ClaimTerms, audit_keep_ms: int) -> None:
         self._context = context
         self._terms = terms
+        self._takeover = int(terms.is_repeatable)  # `repeatable` in `lua/keys.lua`
         self._keys = claim_keys(context, terms.digest)[: 3 if terms.is_audited else 2 if terms.keeps_doubt else 1]
         self._description = (*terms.description, audit_keep_ms) if terms.is_audited else terms.description
         self._token = ""
@@ -128,8 +131,12 @@ class Claim:
         """Whether the key is ours, and nobody can have seen the claim lapse."""
         return self._is_confirmed and self._lease is not None and self._lease.is_unbroken
 
+    def repeat_only_after_a_status(self) -> None:
+        """Let a repeatable call take over from an uncertain run only if its backend answered that with an error."""
+        self._takeover = 2 if self._terms.is_repeatable else 0
+
     def read(self, *, whatever_its_size: bool = False) -> asyncio.Future[KeyState]:
-        arguments = self._terms.fingerprint, int(self._terms.is_repeatable), "", int(whatever_its_size)
+        arguments = self._terms.fingerprint, self._takeover, "", int(whatever_its_size)
         return self._context.pipeline.run("key_read", self._keys, *arguments, parse=_parse_state)
 
     async def acquire(self, *, announce: bool) -> KeyState:
@@ -140,7 +147,7 @@ class Claim:
             state = await self._context.pipeline.run(
                 "key_claim",
                 self._keys,
-                *(terms.fingerprint, int(terms.is_repeatable), self._token, leases.length_ms, self._claim_keep_ms),
+                *(terms.fingerprint, self._takeover, self._token, leases.length_ms, self._claim_keep_ms),
                 *(terms.tool, terms.client, int(announce), *self._description),
                 parse=_parse_state,
             )
@@ -173,6 +180,28 @@ class Claim:
             is_vital=self._lease is not None,
             is_optional=terms.is_outcome_optional,
             on_end=self._end_recording,
+        )
+
+    def record_job(self, outcome: Outcome, pause_ms: int) -> asyncio.Future[None]:
+        """Store what `outcome.job` says. For a running job that is its handle, with a first poll due in `pause_ms`."""
+        terms, job, self._is_recording = self._terms, outcome.job, True
+        assert job is not None
+        result, failure, _ = pack_outcome(Outcome(error=JOB_IS_RUNNING) if job.is_running else outcome)
+        keep_ms = max(terms.keep_ms, MIN_JOB_KEEP_MS) if job.is_running else terms.keep_ms
+        return self._context.outcomes.run(
+            "job_record",
+            self._keys,
+            *(self._token, job.handle, job.state.value, keep_ms, pause_ms, result, failure),
+            *(terms.fingerprint, terms.tool, terms.client, *self._description),
+            size=outcome.size,
+            is_vital=True,
+            on_end=self._end_recording,
+        )
+
+    def job_turns(self, handle: str) -> JobTurns:
+        terms = self._terms
+        return SharedJobTurns(
+            self._context, self._keys, handle, poll_timeout_ms=terms.timeout_ms, keep_ms=terms.keep_ms
         )
 
     def release(self, error: Error | None = None) -> asyncio.Future[None] | None:
@@ -247,6 +276,8 @@ class Claim:
 def _parse_state(reply: list[Any]) -> KeyState:
     if reply[0] == b"claimed":
         return Held(lease_left_ms=reply[1])
+    if reply[0] == b"job":
+        return Finished(Outcome(error=unpack_error(reply[1]), job=Job(JobState(reply[2].decode()), reply[3].decode())))
     if reply[0] == b"large":
         return Large(size=reply[1])
     return Finished(unpack_outcome(reply[1:])) if reply[0] == b"outcome" else _PLAIN_STATES[reply[0]]

@@ -22,7 +22,7 @@ from callgate.tasks import spawn
 
 SCRIPT = "\n".join(
     (files(__package__) / "lua" / f"{name}.lua").read_text("utf-8")
-    for name in ("prelude", "trail", "keys", "key_admin", "approvals", "breaker", "limits", "batches", "main")
+    for name in ("prelude", "trail", "keys", "key_admin", "jobs", "approvals", "breaker", "limits", "batches", "main")
 )
 _SHA = hashlib.sha1(SCRIPT.encode(), usedforsecurity=False).hexdigest()
 _MAX_REDIRECTS = 4

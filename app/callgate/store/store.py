@@ -62,7 +62,7 @@ class Store:
         self.approvals = Approvals(self.context, self._audit_keep_ms)
         self.limiter = Limiter(self.context)
         self.loops = Supervisor(healthy_after_s=max(1, self.context.leases.length_s))
-        self._breakers: dict[str, Breaker] = {}
+        self._breakers: dict[tuple[str, bool], Breaker] = {}
         self._is_back = asyncio.Event()
         self._changed_at = -math.inf
         self._source = config.source
@@ -100,7 +100,9 @@ class Store:
         return BatchLog(self.context, batch_id, caller, on_interrupt)
 
     def breaker(self, tool: str, policy: BreakerPolicy | None) -> Breaker:
-        return self._breakers.get(tool) or self._breakers.setdefault(tool, Breaker(self.context, tool, policy))
+        """Without a `policy` it never opens, even if the tool has another that does. Both know the tool's pause."""
+        name = tool, policy is not None
+        return self._breakers.get(name) or self._breakers.setdefault(name, Breaker(self.context, tool, policy))
 
     async def start(self) -> None:
         """Returns also when Redis is down: the worker then serves what it can, and recovers by itself.

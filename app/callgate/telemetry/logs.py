@@ -53,6 +53,9 @@ class Logs(Observer):
         facts = {"tool": approval.tool, "client": approval.client, "approver": approval.decision.get("approver")}
         self._log.info("approvals.changed", approval_id=approval.id, state=approval.state, **facts)
 
+    def job_changed(self, call: CallInfo, change: str) -> None:
+        self._log.info("dispatch.job", **_about_call(call), change=change)
+
     def batch_ended(self, batch: BatchInfo, calls: int, failed: int, duration_ms: float) -> None:
         self._log.info("dispatch.batch", **_about_batch(batch), calls=calls, failed=failed, duration_ms=duration_ms)
 

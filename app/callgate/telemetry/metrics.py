@@ -61,6 +61,8 @@ class Metrics(Observer, Collector):
         self._client_calls = counter("client_calls", "Answered calls of each client.", "client", "outcome")
         self._late = counter("late_answers", "Answers to writes that had timed out.", "tool", "outcome")
         self._lookups = counter("verifications", "Lookups of uncertain writes.", "tool", "verdict")
+        self._jobs = counter("jobs", "Calls that began to follow a job, saw it end, or left it.", "tool", "event")
+        self._polls = counter("job_polls", "Polls of jobs, by `ok` or the fault's kind.", "tool", "outcome")
         self._resolutions = counter("resolutions", "Keys that an admin resolved or freed.", "tool", "outcome")
         self._approvals = counter("approvals", "Requests for approval, and what was done with them.", "tool", "event")
         self._webhooks = counter("approval_webhooks", "Messages to the webhook, by how they ended.", "outcome")
@@ -94,7 +96,7 @@ class Metrics(Observer, Collector):
         tally.durations_ms[call.tool, call.batch.client, error.kind if error else None].append(answer.duration_ms)
         if answer.is_replay:
             tally.replays[call.tool] += 1
-        elif error and error.may_have_run and call.is_write and answer.attempts:
+        elif error and error.may_have_run and call.is_write and answer.attempts and not answer.is_known_job:
             self._uncertain.labels(call.tool).inc()
 
     def late_answer(self, call: CallInfo, error: Error | None) -> None:
@@ -102,6 +104,12 @@ class Metrics(Observer, Collector):
 
     def write_looked_up(self, call: CallInfo, verdict: str, error: Error | None) -> None:
         self._lookups.labels(call.tool, verdict).inc()
+
+    def job_changed(self, call: CallInfo, change: str) -> None:
+        self._jobs.labels(call.tool, change).inc()
+
+    def job_polled(self, call: CallInfo, fault: Error | None) -> None:
+        self._polls.labels(call.tool, _outcome(fault)).inc()
 
     def key_resolved(self, tool: str, outcome: Literal["happened", "not_happened", "freed"]) -> None:
         self._resolutions.labels(tool, outcome).inc()

@@ -11,10 +11,11 @@ const keyLink = (digest) => link("a", { key: digest }, el("code", `${digest.slic
 const pairs = (context) => Object.entries(context ?? {}).map(([name, value]) => `${name}=${value}`);
 const whoCell = (client, context) => el("td.who", clipped("div", [client, ...pairs(context)].filter(Boolean).join(" · ") || "–"));
 const whatCell = (given) => el("td.wide", el("code", clipped("div", given ? JSON.stringify(given) : "–")));
-const isUncertain = (key) => key.state === "lapsed" || key.status === "error";
+const isUncertain = (key) => key.state === "lapsed" || (key.status === "error" && key.job?.state !== "failed");
 
 function keyState(key) {
   if (key.state === "lapsed") return pill("warn", "outcome_unknown");
+  if (key.state === "job") return pill("busy", "job");
   return pill(callTone(key), key.error?.kind ?? (key.verified ? "verified" : key.status) ?? key.state);
 }
 
@@ -61,6 +62,11 @@ function keyContents(key) {
       Call: call.id,
       "Idempotency key": call.idempotency_key,
     }),
+    key.job && facts({
+      Job: key.job.state,
+      "Status path": key.job.path && el("code", key.job.path),
+      Polled: key.state === "job" ? (key.job.followed ? "now" : "by nobody, until the call is sent again") : null,
+    }),
     resolution && facts({ "Resolved by": resolution.by ?? "an admin", Note: resolution.note }),
     call?.arguments && labelled(call.arguments_cut ? "Arguments, cut at 4 kB" : "Arguments", outcome({ result: call.arguments })),
     key.status && labelled(key.error ? "Error" : "Result", outcome(key)),
@@ -80,7 +86,7 @@ async function tellOfKey(asked, learn) {
   for (const id of ["free", "happened"]) byId(id).reset();
   byId("note").value = "";
   byId("result").setCustomValidity("");
-  byId("free").hidden = !key || key.state === "running";
+  byId("free").hidden = !key || key.state === "running" || Boolean(key.job?.followed);
   byId("resolutions").hidden = !key || !isUncertain(key);
   byId("key").showModal();
 }

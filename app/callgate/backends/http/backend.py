@@ -1,12 +1,14 @@
 """`type: http`: endpoints that the configuration describes one by one."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 from urllib.parse import parse_qsl, quote
 
 from callgate import jsonio
 from callgate.backends.base import Backend, Catalog, Operation, Send
 from callgate.backends.http.encoding import escape, pairs, path_value, query_value
+from callgate.backends.http.jobs import HttpJobs
 from callgate.backends.http.messages import Request
 from callgate.backends.http.sender import Sender
 from callgate.backends.http.tls import ssl_context
@@ -40,7 +42,8 @@ class HttpBackend(Backend):
             return self._sender.prepare(endpoint.request(arguments, context), context)
 
         schema = tool.input_schema or endpoint.implied_schema()
-        return Operation(name, tool.description or "", schema, prepare, tool, method=tool.method)
+        as_jobs = partial(HttpJobs, self._sender, endpoint.request)
+        return Operation(name, tool.description or "", schema, prepare, tool, method=tool.method, as_jobs=as_jobs)
 
 
 class _Endpoint:

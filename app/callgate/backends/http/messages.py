@@ -15,6 +15,8 @@ class Request:
     body: bytes | None = None
     answering_redirects: Container[int] = ()
     """The 3xx statuses that are this request's answer, and so a success. No redirect is ever followed."""
+    is_from_root: bool = False
+    """Whether `path` begins at the backend's origin, and not after its `base_url`."""
 
 
 @dataclass(slots=True)

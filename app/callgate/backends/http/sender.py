@@ -3,9 +3,9 @@
 import re
 import ssl
 from base64 import b64encode
-from collections.abc import Awaitable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import lru_cache, partial
-from urllib.parse import quote, unquote
+from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from yarl import URL
 
@@ -28,6 +28,7 @@ _BODILESS_METHODS = ("GET", "HEAD", "OPTIONS")
 _UNSAFE_IN_TARGET = re.compile(r"[^!-~]")
 
 Headers = tuple[tuple[str, str], ...]
+ReadResponse = Callable[[Request, Response, Attempt], Outcome]
 
 
 class Sender:
@@ -38,8 +39,10 @@ class Sender:
         connector = Connector(base, tls, URL(section.proxy) if section.proxy else None)
         self._is_forwarded = connector.is_forwarded
         self._proxy_headers = connector.proxy_headers if connector.is_forwarded else b""
-        origin = f"http://{base.host_port_subcomponent}" if connector.is_forwarded else ""
-        self._base_target = origin + base.raw_path.rstrip("/")
+        self.base_path = base.raw_path.rstrip("/")
+        self._origin = f"{base.scheme}://{base.host_port_subcomponent}"
+        self._root_target = self._origin if connector.is_forwarded else ""
+        self._base_target = self._root_target + self.base_path
         self._bare_path = "/" if base.path.endswith("/") else ""
 
         self._default_headers = {"Host": base.host_port_subcomponent or "", **_DEFAULT_HEADERS, **_basic_auth(base)}
@@ -60,7 +63,7 @@ class Sender:
     async def close(self) -> None:
         await self._pool.close()
 
-    def prepare(self, request: Request, context: Mapping[str, str]) -> Send:
+    def prepare(self, request: Request, context: Mapping[str, str], read: ReadResponse = results.outcome_of) -> Send:
         """Encode all of the request that is the same for every attempt. Raises `Refused` if it cannot be sent."""
         headers = tuple(request.headers.items())
         for name, template in self._context_headers.items():
@@ -69,10 +72,22 @@ class Sender:
         head = f"{request.method} {self._target(request, context)} HTTP/1.1\r\n".encode() + block
         if request.body is not None or request.method not in _BODILESS_METHODS:
             head += b"Content-Length: %d\r\n" % len(request.body or b"")
-        return partial(self._send, request, head, replaceable)
+        return partial(self._send, request, head, replaceable, read)
+
+    def resolve(self, request: Request, location: str) -> str | None:
+        """The path and query of a URL from the response to `request`. None if it is on another origin.
+
+        Parameters that the configuration fills are left out, as they may be secrets. Raises ValueError.
+        """
+        text = urljoin(self._origin + self.base_path + (request.path or self._bare_path), location.strip())
+        url, own, parts = URL(text), URL(self._origin), urlsplit(text)
+        if (url.scheme, url.host, url.port) != (own.scheme, own.host, own.port):
+            return None
+        query = "&".join(it for it in parts.query.split("&") if not self._is_configured(it.partition("=")[0]))
+        return _UNSAFE_IN_TARGET.sub(_percent_encode, f"{parts.path or '/'}?{query}".removesuffix("?"))
 
     def _target(self, request: Request, context: Mapping[str, str]) -> str:
-        target = self._base_target + (request.path or self._bare_path)
+        target = (self._root_target if request.is_from_root else self._base_target) + (request.path or self._bare_path)
         if request.query or self._query:
             query = [f"{name}={value}" for name, value in request.query if not self._is_configured(name)]
             query += (f"{escape(name)}={escape(template.fill(context))}" for name, template in self._query.items())
@@ -93,7 +108,9 @@ class Sender:
             block = _encode_headers(headers.items())
         return block + self._proxy_headers, replaceable
 
-    def _send(self, request: Request, head: bytes, replaceable: dict[str, str], attempt: Attempt) -> Awaitable[Outcome]:
+    def _send(
+        self, request: Request, head: bytes, replaceable: dict[str, str], read: ReadResponse, attempt: Attempt
+    ) -> Awaitable[Outcome]:
         if replaceable or attempt.trace:
             headers = {**replaceable, **attempt.trace}
             if key := attempt.idempotency_key or headers.get("idempotency-key"):
@@ -103,12 +120,12 @@ class Sender:
         elif key := attempt.idempotency_key:  # a digest, which needs no check
             head += b"Idempotency-Key: %s\r\n" % key.encode()
         message = b"".join((head, b"\r\n", request.body or b""))
-        return self._pool.send(message, attempt, partial(self._outcome, request, attempt))
+        return self._pool.send(message, attempt, partial(self._outcome, request, read, attempt))
 
-    def _outcome(self, request: Request, attempt: Attempt, result: Result) -> Outcome:
+    def _outcome(self, request: Request, read: ReadResponse, attempt: Attempt, result: Result) -> Outcome:
         if isinstance(result, Response):
             if result.status != 407 or not self._is_forwarded:
-                return results.outcome_of(request, result, attempt)
+                return read(request, result, attempt)
             result = Unreachable.from_proxy(407)
         if isinstance(result, Unreachable):
             message = f"The backend could not be reached{result.detail and ': '}{result.detail}."

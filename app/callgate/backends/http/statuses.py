@@ -14,7 +14,7 @@ def status_error(status: int, attempt: Attempt, detail: str = "", retry_after: s
     kind, message = _meaning(status, attempt, not_run)
     if kind is Kind.TOOL_ERROR and detail.strip():
         message = f"{message[:-1]}: {detail.strip()}"
-    return Error(kind, message, not not_run, status, _wait_ms(retry_after) if retry_after else None)
+    return Error(kind, message, not not_run, status, wait_ms(retry_after) if retry_after else None)
 
 
 def _meaning(status: int, attempt: Attempt, not_run: bool) -> tuple[Kind, str]:
@@ -31,7 +31,7 @@ def _meaning(status: int, attempt: Attempt, not_run: bool) -> tuple[Kind, str]:
     return Kind.INTERNAL, f"The backend failed (HTTP {status})."
 
 
-def _wait_ms(retry_after: str) -> int | None:
+def wait_ms(retry_after: str) -> int | None:
     """Seconds or a date. Anything else is ignored."""
     try:
         date = parsedate_tz(retry_after)

@@ -9,6 +9,7 @@ from urllib.parse import urljoin
 from yarl import URL
 
 from callgate.backends.base import Operation
+from callgate.backends.http.jobs import HttpJobs
 from callgate.backends.http.sender import Sender
 from callgate.backends.imports import Offer, Unusable
 from callgate.backends.openapi.document import BadDocument, Document
@@ -59,6 +60,8 @@ class Operations:
             settings,
             hints={"read_only": True} if method in ("get", "head") else {},
             method=method.upper(),
+            as_jobs=partial(HttpJobs, sender, lambda arguments, _: endpoint.request(arguments)),
+            declares_202=isinstance(responses := own.get("responses"), dict) and "202" in responses,
         )
 
     def _server(self, own: Any) -> str:

@@ -10,13 +10,15 @@ local function state_of(key)
     return nil
   end
   local token = claim_token(claimed, claim)
-  local name = ended and 'ended' or tonumber(lease) > now and 'running' or 'lapsed'
-  local is_uncertain = name == 'lapsed' or (name == 'ended' and failure ~= '')
+  local job = job_of(key)
+  local name = job == 'running' and 'job' or ended and 'ended' or tonumber(lease) > now and 'running' or 'lapsed'
+  local is_uncertain = name == 'lapsed' or (name == 'ended' and failure ~= '' and job ~= 'failed')
   local since = ended or (name == 'lapsed' and lease) or ''
   return {
     name = name,
     version = table.concat({ claimed, owner or token or '', name, since, is_uncertain and '?' or '' }, ' '),
     is_uncertain = is_uncertain,
+    is_followed = name == 'job' and tonumber(redis.call('HGET', key, 'job_followed') or 0) > now,
     token = owner or token,
     has_call = token ~= nil,
     attempt_end = tonumber(token and attempt_end or ended or lease),
@@ -38,6 +40,7 @@ function op.key_inspect(keys, with_result)
     { state.name, state.version, state.attempt_end, now, redis.call('PTTL', key), result },
     redis.call('HMGET', key, 'tool', 'client', 'claimed', 'ended', 'error'),
     state.has_call and redis.call('HMGET', key, 'call', 'arguments', 'resolution', 'verified'),
+    { state.is_followed and 1 or 0, job_of(key) },
   }
 end
 
@@ -79,6 +82,7 @@ function op.key_resolve(keys, token, version, ended_by, event, detail, keep_ms, 
   if is_verified == '1' then
     redis.call('HSET', key, 'verified', 1)
   end
+  forget_job(key)
   keep_at_least(key, keep_ms)
   local is_awaited, is_audited = fields_of(key, 'waiting', 'audit')
   store_outcome(keys, result, '', content, is_awaited, is_audited)
@@ -88,7 +92,7 @@ end
 -- Frees a key that is as it was read, whatever its outcome. Returns whether it was done.
 function op.key_free(keys, version, detail)
   local state = state_of(keys[1])
-  if not state or state.version ~= version or state.name == 'running' then
+  if not state or state.version ~= version or state.name == 'running' or state.is_followed then
     return 0
   end
   audit_lapse(keys)

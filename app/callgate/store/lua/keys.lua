@@ -13,6 +13,7 @@
 --   attempt_end                             when an uncertain write's attempt ended. While it goes on, this is a lease
 --   earlier                                 the error of the uncertain run that a repeatable call took over from
 --   resolution, verified                    who ended the doubt, as JSON; and whether that was a lookup
+--   job, job_…                              see `jobs.lua`
 -- That release frees a key by deleting the fields that it knows, which leaves these behind for the next claim to find.
 -- So they count only while `claim` begins with `claimed`, and are read only after `claim_token` has said so.
 --
@@ -32,7 +33,20 @@ local function claim_token(claimed, claim)
   end
 end
 
+-- The state and the handle of the job that the key holds, if it does.
+local function job_of(key)
+  local claimed, job_claimed, state, handle = fields_of(key, 'claimed', 'job_of', 'job_state', 'job')
+  if claimed and claimed == job_claimed then
+    return state, handle
+  end
+end
+
+local function forget_job(key)
+  redis.call('HDEL', key, 'job_of', 'job_state', 'job', 'job_due', 'job_followed', 'job_progress')
+end
+
 local function forget_claim(key)
+  forget_job(key)
   redis.call('HDEL', key, 'claim', 'call', 'arguments', 'audit', 'noted', 'attempt_end', 'earlier', 'resolution',
     'verified')
 end
@@ -92,9 +106,14 @@ local function unlist_expired(list, count)
   end
 end
 
+local function may_take_over(repeatable, failure)
+  return repeatable == '1' or (repeatable == '2' and cjson.decode(failure).http_status ~= nil)
+end
+
 -- What a call finds. Nothing if it may run, and then also the error of an uncertain run that it would take over from,
 -- and whether the hash exists.
 -- A call whose arguments are not known gives only the start of `args`, which may be empty.
+-- `repeatable` is 1 if it may take over from any uncertain run, and 2 if only from one that was answered with a status.
 local function look(keys, args, repeatable, token, any_size)
   local key = keys[1]
   local format, stored_args, owner, lease, ended, is_revoked =
@@ -108,7 +127,9 @@ local function look(keys, args, repeatable, token, any_size)
     return { 'conflict' }
   elseif ended then
     local failure, is_verified, claimed, claim = fields_of(key, 'error', 'verified', 'claimed', 'claim')
-    if failure ~= '' and repeatable == '1' and keys[2] then
+    if failure ~= '' and job_of(key) then
+      return { 'job', failure, job_of(key) }
+    elseif failure ~= '' and keys[2] and may_take_over(repeatable, failure) then
       return nil, failure, format
     end
     local size = redis.call('HSTRLEN', key, 'result') + redis.call('HSTRLEN', key, 'content')

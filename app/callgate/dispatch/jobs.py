@@ -1,0 +1,219 @@
+"""`job`: polling a call that its backend has accepted, until it has ended. A step beside the way of a call.
+
+    store the handle ──> ask for the turn ──> poll ──> the job's outcome
+                           ^          ^        │
+    a resend finds it ─────┘          └─ pause ┘
+
+The job belongs to its key and not to its call. So a call can stop following it at any moment, for a deadline, a
+cancel, a drain or the job's own timeout, and loses nothing: it is answered with an error, and the key keeps the handle.
+
+Each poll is a read that takes the ordinary way of a call, so it is admitted under the backend's limits, timed, and
+counted against the worker's memory like any other. Between polls the call holds nothing.
+"""
+
+import asyncio
+import contextlib
+from dataclasses import replace
+
+from callgate.dispatch.context import BatchContext
+from callgate.dispatch.keys import CallKey, StoredKey
+from callgate.dispatch.observer import CallInfo
+from callgate.dispatch.order import Step
+from callgate.dispatch.plan import Plan
+from callgate.dispatch.progress import CallProgress, shown_message
+from callgate.dispatch.semaphore import AttemptBudget, BatchSemaphore
+from callgate.dispatch.states import CallStatus
+from callgate.dispatch.verify import NewRunner, run_beside
+from callgate.model import Call, Caller, Error, Job, JobState, Kind, Outcome, Progress, Refused, Result
+from callgate.store import JobTurns, Store
+from callgate.tasks import wait_for_event
+
+_TRY_LATER = (408, 425, 429)
+_RESEND = "Send the call again under the same key to get its outcome; it is not submitted twice."
+_NO_KEY = "The call has no idempotency key, so sending it again would submit another job."
+_DRAINING = Error(Kind.OUTCOME_UNKNOWN, "The worker is shutting down.")
+
+
+def is_left_for_another_worker(result: Result) -> bool:
+    """Whether a drain has ended this call while its job goes on, so that its request should be sent again."""
+    error = result.outcome.error
+    return bool(result.key_digest and error and result.outcome.job and error.message.startswith(_DRAINING.message))
+
+
+class JobKey(StoredKey):
+    """The key of a call whose tool has `job`. Besides outcomes, it records what is known of the job."""
+
+    def __init__(self, plan: Plan, status: CallStatus, store: Store, caller: Caller, batch_id: str) -> None:
+        super().__init__(plan, status, store, caller, batch_id)
+        assert plan.tool is not None
+        assert plan.tool.policy.job is not None
+        self._policy = plan.tool.policy.job
+        self._is_write = plan.tool.is_write
+        if not plan.tool.policy.read_only:  # an answer that nobody saw may have accepted the job
+            self._claim.repeat_only_after_a_status()
+
+    def record(self, outcome: Outcome, attempt: asyncio.Future[Outcome] | None = None) -> asyncio.Future[None] | None:
+        if outcome.job:
+            return self._claim.record_job(outcome, self._policy.pause_ms(outcome.job.retry_after_ms))
+        return super().record(outcome, attempt)
+
+    def record_late_answer(self, outcome: Outcome) -> None:
+        """A repeatable tool may be trying again by now, so of its late answers only a job's handle counts."""
+        if outcome.job:
+            self.record(outcome)
+        elif self._is_write:
+            super().record_late_answer(outcome)
+
+    def turns(self, handle: str) -> JobTurns:
+        return self._claim.job_turns(handle)
+
+
+class JobFollower:
+    """Follows the job of one call."""
+
+    def __init__(
+        self,
+        job: Job,
+        plan: Plan,
+        step: Step,
+        info: CallInfo,
+        key: CallKey,
+        context: BatchContext,
+        new_runner: NewRunner,
+    ) -> None:
+        assert plan.tool is not None
+        assert plan.tool.policy.job is not None
+        self._job = job
+        self._plan = plan
+        self._tool = plan.tool
+        self._policy = plan.tool.policy.job
+        self._step = step
+        self._info = info
+        self._key = key
+        self._turns = key.turns(job.handle) if isinstance(key, JobKey) else JobTurns()
+        self._context = context
+        self._new_runner = new_runner
+        self._polls = 0
+        self._has_own_figure = False  # whether the backend has ever said how far the job is
+        self._last_fault: Error | None = None
+        self._last_progress: Progress | None = None
+        self._progress: CallProgress | None = None
+
+    async def follow(self, progress: CallProgress | None, *, is_resumed: bool) -> Outcome:
+        """The job's outcome, or why the call has stopped waiting for it."""
+        self._progress = progress
+        self._context.observers.job_changed(self._info, "resumed" if is_resumed else "accepted")
+        polling = asyncio.create_task(self._poll_until_ended() if is_resumed else self._store_and_poll())
+        draining = asyncio.create_task(self._context.worker.draining.wait())
+        try:
+            limit_s = self._policy.timeout_ms / 1000
+            await asyncio.wait([polling, draining], timeout=limit_s, return_when=asyncio.FIRST_COMPLETED)
+            if polling.done():
+                return polling.result()
+            return Outcome(error=_DRAINING if draining.done() else self._timed_out())
+        finally:
+            polling.cancel()
+            draining.cancel()
+
+    def conclude(self, outcome: Outcome) -> Outcome:
+        """The call's answer, however its following has ended. An error that is not the job's own leaves it running."""
+        if outcome.job or not outcome.error:
+            self._context.observers.job_changed(self._info, "failed" if outcome.error else "succeeded")
+            return replace(outcome, job=outcome.job or Job(JobState.SUCCEEDED, self._job.handle))
+        self._context.observers.job_changed(self._info, "left")
+        message = (
+            f"{outcome.error.message} The job may still be running. {_RESEND if self._plan.key_digest else _NO_KEY}"
+        )
+        return replace(outcome, error=replace(outcome.error, message=message, may_have_run=True), job=self._job)
+
+    async def _store_and_poll(self) -> Outcome:
+        """If Redis is down, the handle is stored once it is back, and the job is polled meanwhile."""
+        pause_ms = self._policy.pause_ms(self._job.retry_after_ms)
+        if stored := self._key.record(Outcome(job=self._job)):
+            await asyncio.wait([stored])
+        self._report(self._progress_of(self._job))
+        await self._turns.polled(pause_ms, self._last_progress)
+        return await self._poll_until_ended(pause_ms)
+
+    async def _poll_until_ended(self, pause_ms: int = 0) -> Outcome:
+        with self._turns.changes() as changed:
+            while True:
+                if pause_ms:
+                    await wait_for_event(changed, pause_ms / 1000)
+                    changed.clear()
+                turn = await self._turns.ask(self._policy.poll_ms)
+                if turn.has_ended and (stored := await self._stored_outcome()):
+                    return stored
+                if pause_ms := turn.wait_ms:
+                    self._report(turn.progress)
+                    continue
+                outcome = await self._poll()
+                if not (pause_ms := self._pause_after(outcome)):
+                    return outcome if outcome.job else _unreadable(outcome)
+                await self._turns.polled(pause_ms, self._last_progress)
+
+    async def _poll(self) -> Outcome:
+        """It is no attempt of the call, so it takes neither a slot nor budget of the batch, and sends no events."""
+        plan, context, tool = self._plan, self._context, self._tool.for_polls
+        send = self._tool.prepare_poll(self._job.handle, context.caller.context)
+        call = Call(plan.call.id, plan.call.index, tool.name, timeout_ms=plan.call.timeout_ms)
+        semaphore, observers = BatchSemaphore(1, AttemptBudget(None)), context.observers.for_tracing_only()
+        outcome = await run_beside(
+            self._new_runner,
+            Plan(call, tool, arguments=plan.arguments, send=send),
+            self._step,
+            replace(context, semaphore=semaphore, observers=observers, progress=None),
+        )
+        self._polls += 1
+        self._last_fault = None if outcome.job else outcome.error
+        context.observers.job_polled(self._info, self._last_fault)
+        if outcome.job and outcome.job.is_running:
+            self._report(self._progress_of(outcome.job))
+        return outcome
+
+    async def _stored_outcome(self) -> Outcome | None:
+        """Another call has seen the job end."""
+        with contextlib.suppress(Refused):
+            if not await self._key.look(claim=False):
+                return await self._key.wait_for_outcome()
+        return None
+
+    def _pause_after(self, outcome: Outcome) -> int:
+        """0 if there is to be no further poll."""
+        if outcome.job:
+            return self._policy.pause_ms(outcome.job.retry_after_ms) if outcome.job.is_running else 0
+        assert outcome.error is not None
+        return self._policy.pause_ms(outcome.error.retry_after_ms) if _may_pass(outcome) else 0
+
+    def _progress_of(self, job: Job) -> Progress | None:
+        """The backend's own figure or, if it has never given one, the number of polls."""
+        message = job.message and shown_message(job.message, self._plan, self._context.scrub)
+        self._has_own_figure = self._has_own_figure or job.progress is not None
+        if self._has_own_figure:
+            return job.progress and job.progress._replace(message=message)
+        return Progress(self._polls, None, message) if self._polls else None
+
+    def _report(self, progress: Progress | None) -> None:
+        if progress and progress != self._last_progress:
+            self._last_progress = progress
+            if self._progress:
+                self._progress.report(progress)
+
+    def _timed_out(self) -> Error:
+        fault = f" Its last poll failed: {self._last_fault.message}" if self._last_fault else ""
+        return Error(Kind.TIMEOUT, f"The job has not ended within {self._policy.timeout_ms} ms.{fault}")
+
+
+def _may_pass(fault: Outcome) -> bool:
+    """Whether a later poll may fare better. Not so after a refusal, a redirect, or an answer that is too large."""
+    assert fault.error is not None
+    if status := fault.error.http_status:
+        return status >= 500 or status in _TRY_LATER
+    is_garbled = fault.cause is not None
+    return is_garbled or fault.error.kind in (Kind.TRANSIENT, Kind.TIMEOUT, Kind.RATE_LIMITED)
+
+
+def _unreadable(fault: Outcome) -> Outcome:
+    assert fault.error is not None
+    message = f"The backend accepted the job, but its status cannot be read. {fault.error.message}"
+    return replace(fault, error=replace(fault.error, message=message))
