@@ -41,6 +41,13 @@ async def test_of_racing_resolutions_one_wins(serve):
     assert await events(gateway) == ["started", "uncertain", "resolved"]
 
 
+async def test_a_free_key_cannot_be_resolved(serve):
+    gateway = await serve(None)
+    doubt = await gateway.one(REFUND)
+    assert [(await resolve(gateway, doubt, happened=it)).status_code for it in (False, False, True)] == [200, 409, 409]
+    assert (await gateway.http.delete(f"/v1/keys/{doubt['key_digest']}")).status_code == 404
+
+
 async def test_a_stale_dialog_changes_nothing(serve, backend):
     gateway = await serve(None)
     doubt = await gateway.one(REFUND)

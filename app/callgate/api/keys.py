@@ -18,7 +18,8 @@ from callgate.api.requests import read_json, validate
 from callgate.store import KeyRecord, Listed, Resolution
 
 _DIGEST = re.compile(r"[0-9a-f]{64}")
-_FREE = "key_digest: this key is free. It was never used, has expired, or its call left nothing to keep."
+_FREE = "key_digest: this key is free. It was never used, has expired, was freed, or its call left nothing to keep."
+_ONLY_UNCERTAIN = "Only an uncertain write can be resolved."
 _RUNNING = "key_digest: its call is still running. Wait until it has ended."
 _CHANGED = "If-Match: this key has changed since it was read, and was left as it is. Read it again."
 _RESOLVE_BODY = {
@@ -84,13 +85,12 @@ async def resolve_key(request: Request, digest: Digest, if_match: IfMatch = None
 
     async def resolve(record: KeyRecord) -> bool:
         if not record.is_uncertain:
-            raise Problem(
-                409, "key_digest: its outcome is known, or is a job's. Only an uncertain write can be resolved."
-            )
+            raise Problem(409, f"key_digest: its outcome is known, or is a job's. {_ONLY_UNCERTAIN}")
         tool = snapshot_of(request).tools.get(record.tool)
         return await gateway.store.keys.resolve(record, Resolution(result, detail, tool.keep_ms if tool else 0))
 
-    record = await _change(request, digest, if_match, resolve)
+    if not (record := await _change(request, digest, if_match, resolve)):
+        raise Problem(409, f"{_FREE} {_ONLY_UNCERTAIN}")
     gateway.metrics.key_resolved(record.tool, "happened" if body.happened else "not_happened")
     log.warning("keys.resolved", key_digest=digest, happened=body.happened, client=client_of(request).name)
     return shapes.Resolved(key_digest=digest, happened=body.happened, **detail)
@@ -101,20 +101,25 @@ async def free_key(request: Request, digest: Digest, if_match: IfMatch = None) -
     """Free a key, even one that has succeeded, so that the next call with it runs."""
     gateway, detail = gateway_of(request), _detail(request)
     record = await _change(request, digest, if_match, lambda record: gateway.store.keys.free(record, detail))
+    if not record:
+        raise Problem(404, _FREE)
     gateway.metrics.key_resolved(record.tool, "freed")
     log.warning("keys.freed", key_digest=digest, state=record.state, client=client_of(request).name)
 
 
 async def _change(
     request: Request, digest: str, if_match: list[str] | None, change: Callable[[KeyRecord], Awaitable[bool]]
-) -> KeyRecord:
-    """Read the key and apply a compare-and-set to it, again if it changes in between. Returns what it held before."""
+) -> KeyRecord | None:
+    """Read the key and apply a compare-and-set to it, again if it changes in between.
+
+    Returns what it held before, or None if it is free.
+    """
     while True:
         record = await gateway_of(request).store.keys.inspect(digest, with_result=False)
         if if_match is not None and not (record and _matches(if_match, record)):
             raise Problem(412, _CHANGED)
         if not record:
-            raise Problem(404, _FREE)
+            return None
         if record.state == "running" or record.is_job_followed:
             raise Problem(409, _RUNNING)
         if await change(record):
