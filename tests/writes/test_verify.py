@@ -1,6 +1,7 @@
 """`verify`: the call itself looks its uncertain write up. The write's `lookup` argument scripts that lookup."""
 
 import asyncio
+import signal
 
 import pytest
 
@@ -81,6 +82,19 @@ async def test_nothing_is_looked_up_without_a_doubt_or_without_its_values(serve,
         ("transient", True),
     ]
     assert backend.count() == 3
+
+
+async def test_a_lookup_takes_a_slot_of_its_batch_but_none_of_its_budget(serve, backend):
+    gateway, slow = await serve(tools()), {"after_ms": 20}
+    batch = await gateway.batch(refund(502, FOUND | slow), call("next", "write", slow), budget=2, max_concurrency=1)
+    assert (list(map(fate, batch["results"])), batch["budget_left"]) == (["ran", "ran"], 0)
+    assert (backend.count(), backend.peak) == (3, 1)
+
+
+async def test_a_budget_of_0_allows_no_lookup(serve, backend):
+    gateway, write = await serve(tools()), refund(502, 500, FOUND)
+    assert [fate(await gateway.one(write, budget=it)) for it in (1, 0, 1)] == [*[("transient", True)] * 2, "replayed"]
+    assert backend.count("find") == 2
 
 
 async def test_an_absent_write_runs_once_however_many_resends_race(start_two, backend):
@@ -166,6 +180,29 @@ async def test_the_write_of_a_dead_worker_is_verified(start, start_process, back
     doomed.kill()
     assert (fate(await other.one(write)), backend.count("refund")) == (expected, runs)
     assert (await events(other))[:3] == ["started", "uncertain", "resolved" if lookup is FOUND else "freed"]
+
+
+@pytest.mark.parametrize("timeout_ms", [60_000, 100], ids=["running", "timed out"])
+async def test_a_frozen_owner_wakes_to_find_its_key_run_by_a_resend(
+    start, start_process, backend, on_redis, timeout_ms
+):
+    settings = tools(absent_after_ms=1, late_answer_ms=60_000)
+    frozen = await start_process(backends=backend.config(settings, timeout_ms=timeout_ms), lease_ms=500, **on_redis)
+    other = await start(backends=backend.config(settings), **on_redis)
+    stream = await frozen.stream(write := refund([{"hold": True, "status": 422}, "ok"], EMPTY))
+    await backend.reached("refund")
+    if timeout_ms == 100:
+        await stream.rest()
+    frozen.signal(signal.SIGSTOP)
+    backend.release()  # a refusal, which would free the key again if it still counted
+    await until_its_attempt_is_older_than(other, {"key_digest": backend.hits[0].headers["Idempotency-Key"]}, 1)
+    resends = await asyncio.gather(*(other.one(write) for _ in range(6)))
+    assert sorted(map(fate, resends)) == ["ran", *["replayed"] * 5]
+
+    frozen.signal(signal.SIGCONT)
+    await (eventually(lambda: frozen.logs("dispatch.late_answer")) if timeout_ms == 100 else stream.rest())
+    assert (fate(await frozen.one(write)), backend.count("refund")) == ("replayed", 2)
+    assert await events(other) == ["started", "uncertain", "freed", "started", "succeeded"]
 
 
 def test_a_lone_placeholder_keeps_its_type():

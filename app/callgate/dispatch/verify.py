@@ -114,7 +114,8 @@ class Verifier:
             plan = self._plan_lookup(is_write_running)
         except Refused as refused:
             return Outcome(error=refused.error)
-        context = replace(self._context, observers=self._context.worker.observers, progress=None)  # it sends no events
+        semaphore, observers = self._context.semaphore.for_lookups(), self._context.worker.observers
+        context = replace(self._context, semaphore=semaphore, observers=observers, progress=None)  # it sends no events
         return await run_beside(self._new_runner, plan, self._step, context)
 
     def _plan_lookup(self, is_write_running: bool) -> Plan:
