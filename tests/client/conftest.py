@@ -5,6 +5,7 @@ import httpx
 import pytest
 
 import callgate
+from tests.client.balancer import Balancer
 from tests.client.replay import Replay
 
 TOOLS = {name: {"read_only": name in ("read", "get_weather")} for name in ("read", "write", "get_weather", "charge")}
@@ -32,6 +33,11 @@ async def replay(stack, monkeypatch):
     for name, value in replay.environment.items():
         monkeypatch.setenv(name, value)
     return replay
+
+
+@pytest.fixture
+def balance(stack):
+    return lambda *gateways: stack.enter_async_context(Balancer(*gateways))
 
 
 class Threaded:

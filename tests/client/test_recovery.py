@@ -14,69 +14,9 @@ from tests.support.gateways import call
 from tests.support.system import eventually, free_port
 
 
-class Balancer:
-    """Sends each new connection to the next of `gateways`, and all after those to the last."""
-
-    def __init__(self, *gateways):
-        self.ports = [int(gateway.url.rpartition(":")[2]) for gateway in gateways]
-        self.sent = b""
-        self._writers = []
-
-    async def __aenter__(self):
-        self._server = await asyncio.start_server(self._serve, "127.0.0.1", 0)
-        self.url = f"http://127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
-        return self
-
-    async def __aexit__(self, *_):
-        self._server.close()
-        self.cut()
-
-    def cut(self, *next_gateways):
-        self.ports = Balancer(*next_gateways).ports or self.ports
-        while self._writers:
-            self._writers.pop().transport.abort()
-
-    async def _serve(self, reader, writer):
-        port = self.ports.pop(0) if len(self.ports) > 1 else self.ports[0]
-        answers, requests = await asyncio.open_connection("127.0.0.1", port)
-        self._writers += writer, requests
-        await asyncio.gather(
-            self._pipe(reader, requests, note=True), self._pipe(answers, writer), return_exceptions=True
-        )
-
-    async def _pipe(self, reader, writer, note=False):
-        try:
-            while data := await reader.read(65536):
-                self.sent += data * note
-                writer.write(data)
-        finally:
-            writer.close()
-
-
-@pytest.fixture
-def balance(stack):
-    return lambda *gateways: stack.enter_async_context(Balancer(*gateways))
-
-
 @pytest.fixture
 async def pair(start, backend, on_redis):
     return [await start(backends=backend.config(TOOLS), **on_redis) for _ in range(2)]
-
-
-@pytest.mark.parametrize(("resumable", "posts"), [(True, 1), (False, 2)])
-async def test_a_dropped_stream_gives_each_result_once(pair, backend, balance, connect, resumable, posts):
-    balancer = await balance(*pair)
-    batch = await connect(balancer.url).batch([call("a"), call("b", "write", "hold")], resumable=resumable)
-    seen = []
-    async for result in batch:
-        seen.append((result.id, result.ok))
-        if result.id == "a":
-            await backend.reached("b")
-            balancer.cut()
-            backend.release()
-    assert (seen, backend.count()) == ([("a", True), ("b", True)], 2)
-    assert balancer.sent.count(b"POST /v1/batches ") == posts
-    assert (b"Last-Event-ID: 1\r\n" in balancer.sent) == resumable
 
 
 async def test_a_503_is_sent_again_until_patience_ends(gateway, backend, connect):
@@ -102,49 +42,6 @@ async def test_a_429_is_sent_again(start, backend, connect):
     await gateway.stream(call("a", "write", "hold"), headers={"Authorization": "Bearer k"})
     with pytest.raises(callgate.GatewayUnreachable, match="429: This client may have 1 calls open"):
         await connect(gateway.url, "k", patience_s=0).call("write")
-
-
-CALLS = [
-    call("ended"),
-    call("refused", "write", [400, "ok"]),
-    call("in flight", "write", "hold"),
-    call("reading", "read", ["hold", "ok"]),
-    call("not begun", depends_on=["reading"]),
-]
-
-
-async def outlast(batch, backend, lose_the_worker):
-    seen = []
-    async for result in batch:
-        seen.append((result.id, result.error.kind if result.error else "ok"))
-        if len(seen) == 2:
-            await backend.reached(times=4)
-            await lose_the_worker()
-    kinds = "ok", "tool_error", "outcome_unknown", "ok", "ok"
-    assert sorted(seen) == sorted(zip([it["id"] for it in CALLS], kinds, strict=True))
-    assert [backend.count(it["id"]) for it in CALLS] == [1, 1, 1, 2, 1]
-
-
-async def test_a_killed_workers_batch_is_finished_on_another(start, start_process, on_redis, backend, balance, connect):
-    config = {"backends": backend.config(TOOLS), "lease_ms": 600, **on_redis}
-    doomed = await start_process(**config)
-    balancer = await balance(doomed, await start(**config))
-
-    async def kill():
-        doomed.kill()
-
-    await outlast(await connect(balancer.url).batch(CALLS), backend, kill)
-
-
-async def test_a_drained_workers_batch_is_finished_on_another(start, on_redis, backend, balance, connect):
-    first, second = [await start(backends=backend.config(TOOLS), lease_ms=600, **on_redis) for _ in range(2)]
-    balancer = await balance(first, second)
-
-    async def drain():
-        await first.parts.dispatcher.drain(0)
-        balancer.cut()
-
-    await outlast(await connect(balancer.url).batch(CALLS), backend, drain)
 
 
 async def test_a_turn_outlasts_its_worker(start, start_process, on_redis, backend, balance, connect):
@@ -228,17 +125,6 @@ async def test_a_turn_tells_the_model_of_a_write_that_a_stalled_worker_may_yet_r
     turn = await running
     assert "pay" in [result.id for result in turn.uncertain]
     assert turn.messages[-1]["content"][1]["content"].startswith("Error (dependency_failed, and the call may have")
-
-
-async def test_a_killed_workers_batch_that_another_caller_cancels_is_not_sent_again(start_doomed, backend, connect):
-    doomed, survivor, balancer = await start_doomed()
-    batch = await connect(balancer.url).batch([call("a", "read", ["hold", "ok"]), call("b", depends_on=["a"])])
-    await backend.reached("a")
-    doomed.signal(signal.SIGSTOP)
-    assert (await cancel(survivor, batch.id)).status_code == 202
-    doomed.kill()
-    assert [result.error.kind for result in await batch.wait()] == ["cancelled", "cancelled"]
-    assert (backend.tags, balancer.sent.count(b"POST /v1/batches ")) == (["a"], 1)
 
 
 async def test_a_killed_workers_turn_that_is_cancelled_still_has_its_messages(start_doomed, backend, connect):

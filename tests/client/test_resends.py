@@ -10,7 +10,6 @@ from callgate.formats import FORMATS
 from tests.client.scripted import LOST, ScriptedGateway, done, failed, ok, unknown
 from tests.formats.providers import stream
 
-NO_SKIP = httpx.Response(422, json={"detail": "calls[0].skip: is not a known field"})
 CALLS = [{"name": "check"}, {"name": "pay"}]
 TURN_DONE = {"messages": [{"role": "assistant", "content": []}], "stop_reason": None}
 TURN_DONE |= {"pending": [], "unhandled": [], "uncertain": []}
@@ -27,57 +26,6 @@ def scripted(connect):
 
 def fates(results):
     return [(it.error.kind, it.error.may_have_run) if it.error else "ok" for it in results]
-
-
-async def test_a_resend_skips_the_calls_whose_failure_was_reported(scripted):
-    gateway, gate = scripted(
-        [failed(0, "tool_error"), unknown(1), done(**LOST)], [failed(0, "cancelled"), ok(1), done()]
-    )
-    assert fates(await (await gate.batch(CALLS)).wait()) == [("tool_error", False), "ok"]
-    assert gateway.calls(1) == [{"id": "0", "name": "check", "skip": True}, {"id": "1", "name": "pay"}]
-
-
-async def test_a_worker_that_refuses_skip_gets_unreadable_arguments_instead(scripted):
-    gateway, gate = scripted(
-        [failed(0, "tool_error"), failed(1, "cancelled"), done(**LOST)],
-        NO_SKIP,
-        [failed(0, "schema"), failed(1, "dependency_failed"), done()],
-    )
-    assert fates(await (await gate.batch(CALLS)).wait()) == [("tool_error", False), ("dependency_failed", False)]
-    withdrawn, other = gateway.calls(2)
-    assert ("skip" in withdrawn, withdrawn["arguments"][:9], other) == (False, "withdrawn", {"id": "1", "name": "pay"})
-
-
-async def test_the_callers_own_skip_is_refused_as_any_unknown_field(scripted):
-    _, gate = scripted(NO_SKIP)
-    with pytest.raises(callgate.RequestRefused, match="skip: is not a known field"):
-        await gate.batch([{"name": "pay", "skip": True}])
-
-
-@pytest.mark.parametrize(
-    ("first_try", "kind", "may_have_run"),
-    [
-        ([unknown(0), done(**LOST)], "dependency_failed", True),
-        ([unknown(0), done(**LOST)], "not_found", True),
-        ([failed(0, "cancelled", True), done(**LOST)], "circuit_open", True),
-        ([failed(0, "cancelled"), done(**LOST)], "timeout", False),
-        ([], "rate_limited", True),
-        ([], "budget_exceeded", True),
-        ([], "schema", False),
-        (httpx.Response(504), "dependency_failed", True),
-        (httpx.Response(503), "dependency_failed", False),
-    ],
-)
-async def test_a_call_is_not_run_only_if_no_try_can_have_run_it(scripted, first_try, kind, may_have_run):
-    _, gate = scripted(first_try, [failed(0, kind), done()])
-    assert fates([await gate.call("pay")]) == [(kind, may_have_run)]
-
-
-async def test_a_doubt_outlasts_a_try_in_between(scripted):
-    _, gate = scripted(
-        [unknown(0), done(**LOST)], [failed(0, "cancelled"), done(**LOST)], [failed(0, "transient"), done()]
-    )
-    assert fates([await gate.call("pay")]) == [("transient", True)]
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -106,33 +54,6 @@ async def test_a_resent_turn_that_runs_out_of_time_during_its_upload_loses_no_ca
     turn = await gate.turn("openai-chat", iter(events), local={"ask": lambda n: "asked"})
     assert (fates(turn.results), turn.error.kind) == (["ok", ("timeout", True), ("timeout", False)], "timeout")
     assert [message["content"] for message in turn.messages[1:]] == [result.text for result in turn.results]
-
-
-async def test_a_batch_that_an_old_worker_closes_as_lost_is_not_sent_again_after_a_cancel(scripted):
-    gateway, gate = scripted([ok(0), unknown(1), done(**LOST)])
-    batch = await gate.batch(CALLS)
-    await batch.cancel()
-    assert (fates([result async for result in batch]), len(gateway.posts)) == (["ok", ("cancelled", True)], 1)
-
-
-async def test_a_cancelled_batch_that_the_gateway_no_longer_has_ends_as_cancelled(scripted):
-    gateway, gate = scripted([ok(0)])
-    batch = await gate.batch(CALLS)
-    await batch.cancel()
-    assert (fates(await batch.wait()), len(gateway.posts)) == (["ok", ("cancelled", True)], 1)
-
-
-async def test_anothers_cancel_that_shows_in_a_result_stops_the_resend(scripted):
-    gateway, gate = scripted([failed(0, "cancelled", message="The batch was cancelled."), unknown(1), done(**LOST)])
-    results = await (await gate.batch(CALLS)).wait()
-    assert (fates(results), len(gateway.posts)) == ([("cancelled", False), ("cancelled", True)], 1)
-
-
-@pytest.mark.parametrize(("stored", "fate"), [(done(), ("cancelled", True)), (done(**LOST), "ok")])
-async def test_anothers_cancel_that_shows_only_in_the_stored_batch_stops_the_resend(scripted, stored, fate):
-    gateway, gate = scripted([unknown(0), done(**LOST)], [ok(0), done()])
-    gateway.stored = [stored]
-    assert fates([await gate.call("pay")]) == [fate]
 
 
 async def test_a_cancel_that_crosses_a_resend_cancels_the_new_batch_too():

@@ -1,0 +1,60 @@
+"""The recovery scenarios that all clients share, and the workers on which a live one is staged."""
+
+import asyncio
+import json
+import signal
+from pathlib import Path
+
+import pytest
+
+from tests.client.balancer import Balancer
+from tests.faults.checks import cancel
+from tests.support.system import eventually
+
+FOLDER = Path(__file__).parents[2] / "clients" / "scenarios"
+
+
+def each_scenario(file):
+    scenarios = json.loads((FOLDER / file).read_text())
+    return pytest.mark.parametrize("scenario", scenarios, ids=lambda scenario: scenario["name"])
+
+
+async def stage(scenario, send, stack, backend, start, start_process, on_redis):
+    """Run a live scenario, and check what comes of it.
+
+    `send(url, listener)` sends the calls with one client, and returns their fates. It gives `listener` each event's
+    name and data.
+    """
+    fault, events = scenario["fault"], []
+    config = {"backends": backend.config(), **on_redis} | ({} if fault["kind"] == "cut" else {"lease_ms": 600})
+    first = await (start_process if "kill" in fault["kind"] else start)(**config)
+    second = await start(**config)
+    balancer = await stack.enter_async_context(Balancer(first, second))
+    sending = asyncio.create_task(send(balancer.url, lambda name, data: events.append((name, data))))
+    stack.callback(sending.cancel)
+
+    def is_time():
+        results = sum(name == "result" for name, _ in events)
+        return events and results >= fault["after_results"] and backend.count() >= fault["after_requests"]
+
+    await eventually(lambda: sending.done() or is_time())
+    assert not sending.done(), sending.result()
+    match fault["kind"]:
+        case "cut":
+            balancer.cut(second)
+            backend.release()
+        case "drain":
+            await first.parts.dispatcher.drain(0)
+            balancer.cut(second)
+        case "kill":
+            first.kill()
+        case "cancel and kill":
+            first.signal(signal.SIGSTOP)
+            assert (await cancel(second, events[0][1]["batch_id"])).status_code == 202
+            first.kill()
+    outcome = {
+        "fates": await sending,
+        "runs": [backend.count(call["id"]) for call in scenario["calls"]],
+        "posts": balancer.sent.count(b"POST /v1/"),
+    }
+    assert outcome == scenario["expect"], outcome
