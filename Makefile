@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+TYPESCRIPT := clients/typescript
 
-.PHONY: demo quick test lint bench chaos conformance pins
+.PHONY: demo quick test lint lint-typescript bench chaos conformance pins
 
 demo: .venv/installed
 	@$(BIN)/callgate demo
@@ -12,11 +13,20 @@ quick: lint
 test: lint
 	$(BIN)/pytest -n auto --maxprocesses 4
 
-lint: .venv/installed-dev
+lint: .venv/installed-dev lint-typescript
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Like a test whose program is missing, this is skipped without npm, except in CI.
+ifneq ($(CI)$(shell command -v npm),)
+lint-typescript: $(TYPESCRIPT)/node_modules/.installed
+	cd $(TYPESCRIPT) && npm run --silent lint
+else
+lint-typescript:
+	@echo "npm is missing, so $(TYPESCRIPT) is not checked"
+endif
 
 bench: .venv/installed-dev
 	$(BIN)/python -m tests.bench $(ARGS)
@@ -39,6 +49,11 @@ $(BIN)/python:
 	@echo "Installing Callgate and its test tools into .venv"
 	@$(BIN)/pip install --quiet --disable-pip-version-check -c tests/requirements.txt -e '.[dev]'
 	@touch $@ .venv/installed
+
+$(TYPESCRIPT)/node_modules/.installed: $(TYPESCRIPT)/package.json
+	@echo "Installing the TypeScript client's tools"
+	@cd $(TYPESCRIPT) && npm install --loglevel=error --no-audit --no-fund
+	@touch $@
 
 # Needs uv. Add ARGS=--upgrade for newer versions. The image gets the versions that are tested.
 PIN := uv pip compile pyproject.toml --quiet --universal --python-version 3.11 --no-annotate --custom-compile-command "make pins"

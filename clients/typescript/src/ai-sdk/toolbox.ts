@@ -1,0 +1,129 @@
+/** The part of the adapter that knows no framework: the gateway's tools, and a turn's calls as one keyed batch. */
+
+import { Answer, imageAdmission, type Media, type Room, shortenAll } from "../answers.js";
+import type { BatchOptions, Call } from "../batch.js";
+import type { Client } from "../client.js";
+import { RequestRefused } from "../errors.js";
+import type { JsonObject } from "../json.js";
+
+const TOO_LARGE = 413;
+
+type Names = string | readonly string[];
+
+export interface Options<RunContext = JsonObject>
+  extends Room,
+    Pick<BatchOptions, "maxConcurrency" | "budget" | "deadlineMs"> {
+  /** The tools to offer, as patterns with `*` and `?`. By default, all. */
+  include?: Names;
+  exclude?: Names;
+  /** Whom a run acts for: names of members of its `runtimeContext`, or a function of that. */
+  context?: Names | ((runtimeContext: RunContext) => Readonly<Record<string, string | number | null | undefined>>);
+  /** Gives the conversation's id. With it, a turn that is run again after a crash has the same keys. */
+  scope?: (runtimeContext: RunContext) => string;
+  /** With `false`, the model is only told that there was an image. */
+  images?: boolean;
+}
+
+const OPTION_NAMES: readonly string[] = [
+  "include",
+  "exclude",
+  "context",
+  "scope",
+  "images",
+  "maxResultChars",
+  "maxTurnChars",
+  "maxConcurrency",
+  "budget",
+  "deadlineMs",
+] satisfies (keyof Options)[];
+
+/** A tool in Anthropic's form, the plainest of those that have the schemas fitted for providers. */
+interface ToolSpec {
+  name: string;
+  description?: string;
+  input_schema: JsonObject;
+}
+
+/** What a model is told of a call. */
+export interface Reply {
+  readonly text: string;
+  readonly isError: boolean;
+  readonly images: readonly Media[];
+  /** Set if the call needs an approval at the gateway, or follows one that does. The run is to pause. */
+  readonly awaitedApproval?: string | undefined;
+}
+
+/** Some of a gateway's tools, and the way to run a turn's calls to them. */
+export class Toolbox {
+  private constructor(
+    private readonly gate: Client,
+    readonly options: Options,
+    readonly tools: ReadonlyMap<string, ToolSpec>,
+  ) {}
+
+  static async load(gate: Client, options: Options): Promise<Toolbox> {
+    const unknown = Object.keys(options).find((name) => !OPTION_NAMES.includes(name));
+    if (unknown) throw new TypeError(`"${unknown}" is no option. Use: ${OPTION_NAMES.join(", ")}`);
+    const listed = await gate.tools<ToolSpec>("anthropic");
+    const included = options.include === undefined ? listed : matching(listed, options.include);
+    const excluded = matching(listed, options.exclude ?? []);
+    const chosen = included.filter((tool) => !excluded.includes(tool));
+    return new Toolbox(gate, options, new Map(chosen.map((tool) => [tool.name, tool])));
+  }
+
+  /**
+   * Send the calls as one batch, and give a reply for each. `key` is the request's, since a key on each call would
+   * override its tool's `key_from`. A `GatewayError` is left to end the run: told of it, a model would ask again, and
+   * its new turn would have new keys.
+   */
+  async run(key: string, calls: readonly Call[], runContext: JsonObject, signal?: AbortSignal): Promise<Reply[]> {
+    const { maxConcurrency, budget, deadlineMs, images = true } = this.options;
+    const gate = this.gate.withContext(this.#contextOf(runContext));
+    try {
+      const results = await gate
+        .batch(calls, { idempotencyKey: key, signal, maxConcurrency, budget, deadlineMs })
+        .wait();
+      signal?.throwIfAborted();
+      const takes = images ? imageAdmission() : undefined;
+      const answers = shortenAll(
+        results.map((result) => new Answer(result, takes)),
+        this.options,
+      );
+      return answers.map(({ text, isError, images }, n) => ({
+        text,
+        isError,
+        images,
+        awaitedApproval: results[n]?.awaitedApproval,
+      }));
+    } catch (error) {
+      // A model can make fewer or smaller calls. Any other refusal is the application's to put right.
+      if (!(error instanceof RequestRefused && error.status === TOO_LARGE)) throw error;
+      const text = `Error (schema): No call of this turn was run. ${error.detail}`;
+      return calls.map(() => ({ text, isError: true, images: [] }));
+    }
+  }
+
+  /** A value that is missing is left out. The gateway then refuses the calls that need it. */
+  #contextOf(runContext: JsonObject): Record<string, string> {
+    const { context = [] } = this.options;
+    const found =
+      typeof context === "function"
+        ? Object.entries(context(runContext))
+        : [context].flat().map((name) => [name, runContext[name]]);
+    const given = found.filter(([, value]) => value !== undefined && value !== null);
+    return Object.fromEntries(given.map(([name, value]) => [name, String(value)]));
+  }
+}
+
+function matching(tools: ToolSpec[], patterns: Names): ToolSpec[] {
+  const expressions = [patterns].flat().map((pattern) => {
+    const source = pattern
+      .replace(/[.+^${}()|[\]\\]/g, "\\$&")
+      .replaceAll("*", ".*")
+      .replaceAll("?", ".");
+    const expression = new RegExp(`^${source}$`);
+    if (tools.some((tool) => expression.test(tool.name))) return expression;
+    throw new RangeError(`"${pattern}" matches none of the tools that the gateway offers to this client`);
+  });
+  return tools.filter((tool) => expressions.some((it) => it.test(tool.name)));
+}

@@ -1,0 +1,174 @@
+/** A listed batch, whose results reach the caller as they come, each once however often the batch is sent. */
+
+import { EventEmitter, once } from "node:events";
+import type { RequestRefused } from "./errors.js";
+import type { Gateway, GatewayRequest } from "./gateway.js";
+import { reconcile } from "./history.js";
+import { type JsonObject, toWire } from "./json.js";
+import { CANCELLED, type Context, type RequestOptions, ResendingExchange } from "./resending.js";
+import { inCallOrder, Result } from "./results.js";
+
+/** A lost worker's calls get these kinds, and a resend may yet finish them. So they are held back until the end. */
+const PROVISIONAL = new Set(["outcome_unknown", "cancelled"]);
+const SKIP_REFUSED = /calls\[\d+\]\.skip: is not a known field/;
+const UNREADABLE_ARGUMENTS = "withdrawn: its failure was already reported";
+
+export type BatchOptions = RequestOptions;
+
+export interface Call {
+  /** Unique in the batch. By default, the call's index. */
+  id?: string | undefined;
+  name: string;
+  /** An object, or a string that holds one as JSON. */
+  arguments?: unknown;
+  idempotencyKey?: string | undefined;
+  /** For each attempt, instead of the tool's own. */
+  timeoutMs?: number | undefined;
+  /** The ids of calls that must succeed first. */
+  dependsOn?: readonly string[] | undefined;
+  /** The call is not run, and fails the calls that need it. */
+  skip?: boolean | undefined;
+}
+
+/** Calls that are running. Iterate it for their results as they come. Leaving the loop cancels nothing. */
+export class Batch implements AsyncIterable<Result> {
+  readonly #exchange: BatchExchange;
+  readonly #ended: Promise<void>;
+  readonly #changes = new EventEmitter().setMaxListeners(0);
+  #hasEnded = false;
+  #readCount = 0;
+
+  constructor(exchange: BatchExchange) {
+    this.#exchange = exchange;
+    this.#ended = exchange.run(() => this.#changes.emit("change"));
+    const noteEnd = () => {
+      this.#hasEnded = true;
+      this.#changes.emit("change");
+    };
+    this.#ended.then(noteEnd, noteEnd); // an error is thrown to whoever reads the batch
+  }
+
+  /** The gateway's id of the latest try. It is empty until the gateway has accepted the batch. */
+  get id(): string {
+    return this.#exchange.batchId;
+  }
+
+  get idempotencyKey(): string {
+    return this.#exchange.idempotencyKey;
+  }
+
+  /** The ids of the requests for approval that hold calls back. */
+  get approvals(): string[] {
+    return this.#exchange.approvals;
+  }
+
+  async *[Symbol.asyncIterator](): AsyncGenerator<Result, void> {
+    for (;;) {
+      const result = this.#exchange.delivered[this.#readCount];
+      if (result) {
+        this.#readCount += 1;
+        yield result;
+      } else if (this.#hasEnded) {
+        return await this.#ended;
+      } else {
+        await once(this.#changes, "change");
+      }
+    }
+  }
+
+  /** All the results, in call order. */
+  async wait(): Promise<Result[]> {
+    await this.#ended;
+    return inCallOrder(this.#exchange.delivered);
+  }
+
+  /** Stop the calls that are open. Resolves once the gateway has confirmed that. */
+  cancel(): Promise<void> {
+    return this.#exchange.cancel();
+  }
+
+  /** Once it has ended, send it again under its key. What has run is replayed, and what was approved runs. */
+  async resume(options: Omit<BatchOptions, "idempotencyKey"> = {}): Promise<Batch> {
+    await this.#ended;
+    return new Batch(this.#exchange.again(options));
+  }
+}
+
+/** The state behind a `Batch`. */
+export class BatchExchange extends ResendingExchange<BatchOptions> {
+  /** The final results, in the order of their arrival. */
+  readonly delivered: Result[] = [];
+  readonly #final = new Map<number, Result>();
+  readonly #calls: (Call & { id: string })[];
+  /** Open calls, and the requests for approval that they wait for. */
+  readonly #waiting = new Map<number, string>();
+  #gatewayKnowsSkip = true;
+  #onDelivery = () => {};
+
+  constructor(gateway: Gateway, context: Context, calls: Iterable<Call>, options: BatchOptions) {
+    super(gateway, context, options);
+    // A copy, so that a resend says the same even if the caller has changed the arguments since.
+    this.#calls = JSON.parse(JSON.stringify(Array.from(calls, (call, n) => ({ ...call, id: call.id ?? String(n) }))));
+  }
+
+  get approvals(): string[] {
+    const ids = this.#calls.map((_, n) =>
+      this.#final.has(n) ? this.#final.get(n)?.awaitedApproval : this.#waiting.get(n),
+    );
+    return [...new Set(ids.filter((id) => id !== undefined))];
+  }
+
+  async run(onDelivery: () => void): Promise<void> {
+    this.#onDelivery = onDelivery;
+    await this.runToEnd();
+    for (const [index, { id, name }] of this.#calls.entries()) {
+      // A call has no result if the batch was cancelled, and its stream was lost before that result.
+      this.#deliver(
+        this.results.get(index) ?? reconcile(new Result({ id, index, name, error: CANCELLED }), this.tries),
+      );
+    }
+  }
+
+  /** The same batch under the same key. Calls that have failed keep their results, and do not run. */
+  again(options: BatchOptions): BatchExchange {
+    const merged = { ...this.options, signal: undefined, ...options, idempotencyKey: this.idempotencyKey };
+    const again = new BatchExchange(this.gateway, this.context, this.#calls, merged);
+    again.tries = [...this.tries];
+    for (const result of this.delivered) if (!result.ok && !result.awaitedApproval) again.#deliver(result);
+    return again;
+  }
+
+  protected override requestFor(options: JsonObject): GatewayRequest {
+    const body = JSON.stringify({ calls: this.#calls.map((call, n) => toWire(this.#asSent(call, n))), ...options });
+    return { method: "POST", path: "/v1/batches", headers: { "Content-Type": "application/json" }, body };
+  }
+
+  protected override adaptTo(refusal: RequestRefused): boolean {
+    const isResend = this.tries.length > 0;
+    if (!(isResend && this.#gatewayKnowsSkip && SKIP_REFUSED.test(refusal.detail))) return false;
+    this.#gatewayKnowsSkip = false;
+    return true;
+  }
+
+  protected override onResult(result: Result): void {
+    if (!(result.error && PROVISIONAL.has(result.error.kind))) this.#deliver(result);
+  }
+
+  protected override onApproval(index: number, approvalId: string): void {
+    this.#waiting.set(index, approvalId);
+  }
+
+  /** A failure frees its key, so a resend must skip a call whose failure the caller has been told of. */
+  #asSent({ skip, ...call }: Call, index: number): Call {
+    if (!(skip || this.#final.get(index)?.error)) return call;
+    // Release 0.1.0 has no `skip`. Unreadable arguments also keep the call from running, and fail its dependants.
+    return this.#gatewayKnowsSkip ? { ...call, skip: true } : { ...call, arguments: UNREADABLE_ARGUMENTS };
+  }
+
+  #deliver(result: Result): void {
+    if (this.#final.has(result.index)) return;
+    this.#final.set(result.index, result);
+    this.delivered.push(result);
+    this.#onDelivery();
+  }
+}

@@ -1,0 +1,19 @@
+/** Sends the live scenario that is named as an argument. It prints each event, so that its fault can be timed. */
+
+import { type BatchOptions, Client, type Result } from "callgate-client";
+import { asCall, fates, geminiStream, readScenarios, type ScenarioCall } from "./support.js";
+
+interface Scenario {
+  name: string;
+  calls: ScenarioCall[];
+  options?: BatchOptions;
+  as_turn?: boolean;
+}
+
+const scenario = readScenarios<Scenario>("live.json").find((it) => it.name === process.argv[2]) as Scenario;
+const calls = scenario.calls.map(asCall);
+const gate = new Client({ listener: (event) => console.log(JSON.stringify(event)) });
+const results: Result[] = [];
+if (scenario.as_turn) results.push(...(await gate.turn("gemini", geminiStream(calls), scenario.options)).results);
+else for await (const result of gate.batch(calls, scenario.options)) results.push(result);
+console.log(JSON.stringify(fates(results.sort((a, b) => a.index - b.index))));

@@ -1,0 +1,114 @@
+"""Runs the TypeScript client's tests, and gives them real gateways and a backend that counts."""
+
+import json
+import re
+
+import pytest
+from aiohttp import web
+
+import callgate
+from callgate import demo
+from callgate.formats import FORMATS
+from tests.client.scenarios import each_scenario, stage
+from tests.formats.providers import stream
+from tests.support.gateways import LocalGateway
+
+TOOLS = {
+    "read": {"read_only": True},
+    "write": {},
+    "refund": {},
+    "guarded": {"approval": True},
+    "mail": {"after": ["refund", "guarded"]},
+    "mine": {"bind": {"user": "{context.user}"}},
+}
+CLIENTS = {"agent": {"api_key": "agent-key"}, "finance": {"api_key": "finance-key", "approver": True}}
+
+_ROWS = [{"n": n, "note": 'é"\n' * n} for n in range(40)]
+_IMAGE = {"type": "image", "mimeType": "image/JPG; x=1", "data": "QUJDREVGR0hJSktMTU5PUA=="}
+_MILK = {"type": "text", "text": "milk"}
+RESULTS = [
+    *({"result": value} for value in (None, "x" * 900, _ROWS, json.dumps(_ROWS), "[no JSON" * 99, ["y" * 900])),
+    {"result": {"rows": _ROWS, "next": "c2"}},
+    {"result": {f"name{n}": n for n in range(200)}},
+    *({"result": value, "content": [_MILK]} for value in ("milk", "eggs", {}, {"content": "milk"}, {"n": 1})),
+    {"result": {"n": 1}, "content": [{"type": "text", "text": '{"n": 1}'}, _MILK]},
+    {"result": {"content": [_IMAGE]}, "content": [_IMAGE]},
+    {"result": {"picture": _IMAGE["data"], "n": 1}, "content": [_IMAGE]},
+    {"result": "", "content": [{"type": "resource", "resource": {"mimeType": "text/plain", "blob": "w6k="}}]},
+    {"result": "", "content": [{"type": "resource", "resource": {"text": "t"}}, {"type": "audio"}]},
+    {"result": "", "content": [{"type": "resource_link", "uri": uri} for uri in ("file:a", "data:x;base64,QQ==")]},
+    {"error": {"kind": "timeout", "message": "Late. " * 50, "may_have_run": True}, "content": [_IMAGE]},
+]
+
+
+@pytest.fixture
+async def settings(start, backend, stack):
+    """The environment of the TypeScript tests."""
+
+    async def list_requests(_):
+        return web.json_response([hit.arguments for hit in backend.hits])
+
+    app = web.Application()
+    app.router.add_get("/", list_requests)
+    await (runner := web.AppRunner(app, access_log=None)).setup()
+    stack.push_async_callback(runner.cleanup)
+    await web.TCPSite(runner, "127.0.0.1", 0).start()
+    gateway = await start(backends=backend.config(TOOLS), clients=CLIENTS)
+    requests_url = f"http://127.0.0.1:{runner.addresses[0][1]}"
+    return {"CALLGATE_URL": gateway.url, "CALLGATE_API_KEY": "agent-key", "REQUESTS_URL": requests_url}
+
+
+async def python_answers(url):
+    """What the TypeScript client must make of the same results and turns."""
+
+    def refuse():
+        raise callgate.ToolError("No.")
+
+    call = {"id": "a", "index": 0, "name": "tool"}
+    events = [call | result | {"max_result_chars": cap} for result in RESULTS for cap in (None, 500, 150, 40, 5)]
+    texts, turns = [{"event": event, "text": callgate.Result.of(event).text} for event in events], []
+    calls = ("a", "ask", {}), ("r", "read", {"script": {"body": "[1]"}}), ("n", "refuse", {})
+    async with callgate.AsyncClient(url, "agent-key") as gate:
+        for format in FORMATS:
+            events = stream(format, *calls)
+            turn = await gate.turn(format, events, local={"ask": lambda: {"answer": 42}, "refuse": refuse})
+            turns.append({"format": format, "events": events, "messages": turn.messages})
+    return {"texts": texts, "turns": turns}
+
+
+def assert_ran_tests(report):
+    assert re.search(r"^# pass [1-9]", report, re.MULTILINE), report
+
+
+async def test_the_client(project, settings, tmp_path):
+    (answers := tmp_path / "answers.json").write_text(json.dumps(await python_answers(settings["CALLGATE_URL"])))
+    for file in ("build/test/resends.test.js", "build/test/client.test.js"):
+        assert_ran_tests(await project.run("--test-reporter=tap", file, PYTHON_ANSWERS=str(answers), **settings))
+
+
+async def test_the_adapter_for_the_ai_sdk(project, settings):
+    file = "build/test/ai-sdk.test.js"
+    assert_ran_tests(await project.run("--test-reporter=tap", file, node=project.newer_node, **settings))
+
+
+@each_scenario("live.json")
+async def test_live(scenario, project, stack, backend, start, start_process, on_redis):
+    async def send(url, listener):
+        async with project.start("build/test/live-scenario.js", scenario["name"], CALLGATE_URL=url) as process:
+            while (line := await process.stdout.readline()).startswith(b"{"):
+                event = json.loads(line)
+                listener(event["name"], event["data"])
+            rest = line + await process.stdout.read()
+            assert await process.wait() == 0, rest.decode()
+        return json.loads(rest)
+
+    await stage(scenario, send, stack, backend, start, start_process, on_redis)
+
+
+async def test_the_example_and_the_manuals_examples(project):
+    manual = sorted(project.folder.glob("build/examples/manual-*.js"))
+    async with LocalGateway(demo.CONFIG) as gateway:
+        settings = {"node": project.newer_node, "CALLGATE_URL": gateway.url}
+        assert "read_file: Buy milk.\n" in await project.run("build/examples/ai-sdk-agent.js", **settings)
+        shown = [await project.run(file, **settings) for file in manual]
+    assert ("cents: 900" in shown[0], shown[1].count("celsius"), "tool_result" in shown[2]) == (True, 2, True)
