@@ -15,7 +15,7 @@ MB = 1_000_000
 
 @pytest.fixture(autouse=True)
 def _quick_ticks(monkeypatch):
-    monkeypatch.setattr(memory, "_TICK_S", 0.01)
+    monkeypatch.setattr(memory.budget, "_TICK_S", 0.01)
 
 
 def holding(budget, size, client=""):
@@ -81,11 +81,19 @@ async def test_all_is_given_back_once_the_request_its_batch_and_its_attempts_hav
 
 async def test_a_paused_attempt_goes_on_if_the_request_with_the_overdraft_stands_still():
     budget = MemoryBudget(MB, MB)
-    await holding(budget, MB).wait_for_room()
+    await Reservation(holding(budget, MB)).wait_for(1)
     paused = Reservation(Account(budget))
     assert not paused.try_for(MB)
     await budget.wait(paused.account, lambda: paused.try_for(MB), lambda: paused.set_to(MB))
     assert paused.account.reserved == 2 * MB
+
+
+async def test_a_request_that_stands_still_and_expects_no_result_gives_up_the_overdraft():
+    budget = MemoryBudget(MB, MB)
+    batch, follower = holding(budget, MB), Account(budget)
+    await follower.wait_for_room()
+    await asyncio.wait_for(batch.wait_for_room(), 10)
+    assert budget.overdraft is batch
 
 
 async def test_callers_are_cut_off_in_the_order_of_what_they_lose_and_only_if_they_hold_much():
@@ -116,10 +124,10 @@ async def test_callers_are_cut_off_in_the_order_of_what_they_lose_and_only_if_th
 def test_a_forecast_follows_a_large_result_at_once_and_fades_with_small_ones():
     budget = MemoryBudget()
     budget.note_result("export", 4 * MB)
-    assert (budget.forecast("export"), budget.forecast("other")) == (4 * MB, 0)
+    assert (budget.forecasts.of("export"), budget.forecasts.of("other")) == (4 * MB, 0)
     for _ in range(8):
         budget.note_result("export", 10)
-    assert budget.forecast("export") == 0
+    assert budget.forecasts.of("export") == 0
 
 
 @pytest.mark.parametrize("item", [{}, [], [[[[]]]], {"a": 1}, 1.5, 1000, "ab", "x" * 500, {"id": 7, "name": "Ada"}])

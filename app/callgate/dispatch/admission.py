@@ -37,7 +37,8 @@ class Admission:
         # Without Redis, most calls go by this worker's own count. That is no protection for a key or a resource.
         self._needs_store = tool.is_write and (plan.resource is not None or plan.key_digest is not None)
         self._slot: Slot | None = None
-        self._memory = Reservation(context.caller.account)
+        self._account = context.caller.account
+        self._memory: Reservation | None = None
         self._limit_permit: LimitPermit | None = None
         self._breaker_permit: BreakerPermit | None = None
         self._ticket = self._queues.next_ticket()
@@ -65,7 +66,7 @@ class Admission:
         await self._wait_for_slot()
         if not self._reserve_memory():
             before_waiting()
-            await self._memory.account.budget.wait(self._memory.account, self._reserve_memory)
+            await self._account.budget.wait(self._account, self._reserve_memory)
         exceeded, must_queue = None, self.has_limits and self._queues.is_waited_for(self._limits)
         while True:
             if self.has_limits or self._breaker.is_open:
@@ -75,7 +76,8 @@ class Admission:
                 return
             if self._tool.policy.max_wait_ms:
                 before_waiting()
-            self._memory.release()
+            if self._memory:
+                self._memory.release()
             await self._wait_for_turn(exceeded)
             await self._wait_for_slot()
             if not self._reserve_memory():  # waiting for it here would hold up the queue
@@ -105,8 +107,8 @@ class Admission:
 
     def hand_over_memory(self) -> Reservation:
         """The room for the result goes with the attempt too."""
-        memory, self._memory = self._memory, Reservation(self._memory.account)
-        return memory
+        memory, self._memory = self._memory, None
+        return memory or Reservation(self._account)
 
     def end_attempt(self, verdict: Verdict, pause_ms: int, on_breaker_change: Callable[[bool], None]) -> None:
         if pause_ms:
@@ -119,7 +121,8 @@ class Admission:
 
     def release(self) -> None:
         """Give back whatever is held."""
-        self._memory.release()
+        if self._memory:
+            self._memory.release()
         if self._slot or self._breaker_permit:
             self.end_attempt(Verdict.NONE, 0, lambda _: None)
         if self._waiter:
@@ -129,6 +132,9 @@ class Admission:
             self._limit_permit = None
 
     def _reserve_memory(self) -> bool:
+        if self._account.budget.needs_no_reservation(self._tool.name):
+            return True
+        self._memory = self._memory or Reservation(self._account)
         return self._memory.try_for_forecast(self._tool.name)
 
     async def _wait_for_slot(self) -> None:
