@@ -2,11 +2,12 @@
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 
 from callgate.dispatch.description import describe
+from callgate.dispatch.large_outcomes import read_large
 from callgate.dispatch.plan import Plan, fingerprint
 from callgate.dispatch.states import CallStatus
-from callgate.memory import Reservation
 from callgate.model import Caller, Error, Kind, Outcome, Refused
 from callgate.registry import Tool
 from callgate.store import (
@@ -88,10 +89,11 @@ class StoredKey(CallKey):
         self._keeps_doubt = tool.keeps_doubt
         self._state: KeyState = _FREE
         self._listener: Callable[[], None] | None = None
+        self._fingerprint = _fingerprint_of(plan, tool, caller)
         self._claim = store.claim(
             ClaimTerms(
                 plan.key_digest,
-                _fingerprint_of(plan, tool, caller),
+                self._fingerprint,
                 tool.name,
                 caller.client.name,
                 not tool.is_write,
@@ -180,13 +182,9 @@ class StoredKey(CallKey):
         self._claim.keep_outcome(keep_ms)
 
     async def _read_large(self, found: Large) -> KeyState:
-        """Any number of duplicates may want the same outcome at once, so each waits until there is room for it."""
-        memory = Reservation(self._account)
-        try:
-            await memory.wait_for(found.size)
-            return await self._claim.read(whatever_its_size=True)
-        finally:
-            memory.release()
+        """Redis's reply depends on the key, the fingerprint and the kind of tool, so only such calls share it."""
+        what = self._signals, self._claim.topic, self._fingerprint, self._plan.call.name, found.size
+        return await read_large(what, found.size, self._account, partial(self._claim.read, whatever_its_size=True))
 
     def _stop_listening(self) -> None:
         if self._listener:
