@@ -17,6 +17,10 @@ _ACCOUNT = "callgate.account"
 log = structlog.get_logger()
 
 
+class BreakOff(Exception):
+    """A response that has begun cannot be finished. Its connection is aborted, so that nobody takes it for whole."""
+
+
 def account_of(request: Request) -> Account:
     account: Account = request.scope[_ACCOUNT]
     return account
@@ -38,6 +42,8 @@ class BufferingMiddleware:
             await self._app(scope, receive, writer.send)
         except CutOff:
             log.warning("reader.cut_off", client=account.client, held_bytes=account.held)
+        except BreakOff:
+            writer.is_abandoned = True
         finally:
             account.end_request()
             if _free_connection(receive, abort=writer.is_abandoned):
@@ -51,7 +57,7 @@ class _Writer:
 
     def __init__(self, account: Account, send: Send) -> None:
         self.is_abandoned = False
-        """Whether a write was given up, because the caller did not read."""
+        """Whether the response was given up, mostly because the caller did not read."""
         self._account = account
         self._send = send
 

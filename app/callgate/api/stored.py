@@ -10,14 +10,14 @@ from fastapi.responses import StreamingResponse
 from callgate import jsonio
 from callgate.api import schemas
 from callgate.api.auth import client_of
-from callgate.api.buffering import account_of
+from callgate.api.buffering import BreakOff, account_of
 from callgate.api.gateway import gateway_of
 from callgate.api.problems import Problem
 from callgate.api.streaming import EventStream
 from callgate.dispatch.reader import BatchReader
 from callgate.memory import Patience
 from callgate.model import Event
-from callgate.store import Page
+from callgate.store import Page, StoreError
 from callgate.tasks import spawn
 
 _BATCH_ID = re.compile(r"[0-9a-f]{32}")
@@ -78,12 +78,15 @@ async def _json_form(page: Page, pages: AsyncIterator[list[Event]]) -> AsyncIter
     so_far = {"succeeded": page.succeeded, "failed": page.failed, "duration_ms": float(page.now - page.opened)}
     summary, comma = jsonio.dumps({"batch_id": page.batch_id, **so_far, "budget_left": None}), b""
     yield b'{"state":"%s","results":[' % (b"done" if page.ended else b"running")
-    async for events in pages:
-        if any(event.name == "result" for event in events):
-            yield comma + b",".join(event.data for event in events if event.name == "result")
-            comma = b","
-        if events[-1].name == "done":
-            summary = events[-1].data
+    try:
+        async for events in pages:
+            if any(event.name == "result" for event in events):
+                yield comma + b",".join(event.data for event in events if event.name == "result")
+                comma = b","
+            if events[-1].name == "done":
+                summary = events[-1].data
+    except StoreError:  # it is too late for a 503
+        raise BreakOff from None
     yield b"]," + summary[1:]
 
 
