@@ -3,13 +3,25 @@
 import asyncio
 import gc
 import json
+import sys
 
+import httpx
+import httpx2
 import pytest
 
 from callgate import memory
 from callgate.model import Outcome
 from tests.support.gateways import call
-from tests.support.loads import PYTHON_TOOLS, LargeAnswers, RawCaller, as_mcp, as_turn, large_calls, read_all
+from tests.support.loads import (
+    PYTHON_BACKEND,
+    PYTHON_TOOLS,
+    LargeAnswers,
+    RawCaller,
+    as_mcp,
+    as_turn,
+    large_calls,
+    read_all,
+)
 from tests.support.redis_server import RedisServer
 from tests.support.system import eventually
 
@@ -156,19 +168,103 @@ async def test_large_answers_wait_in_the_backend_without_timing_out(start, large
     assert large.hits == {"a-0": 1}
 
 
-@pytest.mark.parametrize("tool", ["write", "make"])
-@pytest.mark.parametrize("headers", [{}, JSON])
+@pytest.mark.parametrize(
+    ("tool", "headers"),
+    [("write", {}), ("write", JSON), ("make", {}), ("make", JSON), ("make_write", JSON), ("make_in_thread", {})],
+)
 async def test_many_large_batches_at_once_stay_near_the_budget(
     start, large, on_redis, tmp_path, monkeypatch, tool, headers
 ):
     (tmp_path / "large_tools.py").write_text(PYTHON_TOOLS)
     monkeypatch.syspath_prepend(tmp_path)
-    python = {"type": "python", "module": "large_tools", "tools": {"make": {"read_only": True}}}
+    python = PYTHON_BACKEND | {"threads": 4}
     gateway = await start(backends=large.config() | {"py": python}, limits={"max_buffered_bytes": 8 * MB}, **on_redis)
     peak, bodies = watch_peak(gateway), [{"calls": large_calls(n, 4, MB, tool, after_ms=200)} for n in range(12)]
     assert min(await read_all(gateway.url, [("/v1/batches", body, headers) for body in bodies])) > 4 * MB
     assert peak[0] < 32 * MB  # all at once would count as 96
     assert await is_emptied(gateway)
+
+
+@pytest.mark.parametrize(("transport", "headers"), [("http", JSON), ("stdio", {})])
+async def test_an_mcp_servers_first_large_answers_stay_near_the_budget(start, large, on_redis, transport, headers):
+    gateway = await start(backends=large.mcp_config(transport), limits={"max_buffered_bytes": 8 * MB}, **on_redis)
+    peak, bodies = watch_peak(gateway), [{"calls": large_calls(n, 2, MB, "export", after_ms=200)} for n in range(16)]
+    assert min(await read_all(gateway.url, [("/v1/batches", body, headers) for body in bodies])) > 4 * MB
+    assert peak[0] < 40 * MB  # all at once would count as 128
+    assert await is_emptied(gateway)
+
+
+async def test_an_mcp_servers_answers_are_freed_without_the_cycle_collector(start, large):
+    gateway = await start(backends=large.mcp_config("http"))
+    gc.collect()
+    gc.disable()
+    try:
+        await gateway.batch(*large_calls("a", 4, 77_777, "export"))
+        answers = [it for it in gc.get_objects() if isinstance(it, httpx2.Response)]
+        assert not [it for it in answers if len(getattr(it, "_content", b"")) > 77_777]
+    finally:
+        gc.enable()
+
+
+async def test_a_paused_python_write_keeps_its_result_although_its_own_timeout_passes(start, tmp_path, monkeypatch):
+    (tmp_path / "timed_tools.py").write_text(
+        "import asyncio\n"
+        "async def pay(wait: bool) -> str:\n"
+        "    async with asyncio.timeout(0.2):\n"
+        "        await (pay.done.wait() if wait else asyncio.sleep(0))\n"
+        "    await asyncio.sleep(0)\n"
+        "    return 'x' * 100_000\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    python = {"type": "python", "module": "timed_tools", "tools": {"pay": {}}}
+    gateway = await start(backends={"py": python}, limits={"max_buffered_bytes": MB})
+    await gateway.one({"id": "a", "name": "pay", "arguments": {"wait": False}})
+    gateway.parts.memory.forecasts.large_tools.clear()  # as for a call that began before the first large answer
+
+    class Done:
+        async def wait(self):
+            self.other = fill(gateway, MB)
+            asyncio.get_running_loop().call_later(0.3, self.other.end_request)
+            await asyncio.sleep(0)
+
+    sys.modules["timed_tools"].pay.done = Done()
+    assert (await gateway.one({"id": "b", "name": "pay", "arguments": {"wait": True}}))["status"] == "ok"
+
+
+async def test_duplicates_share_their_read_and_one_that_is_cancelled_does_not_end_it(start, large, on_redis):
+    gateway = await start(backends=large.config(), **on_redis)
+    pipeline, reads = gateway.parts.store.pipeline, []
+    send = pipeline.send
+
+    def hold_whole_reads(operation):
+        (reads.append if operation.name == "key_read" and operation.arguments[-1] else send)(operation)
+
+    calls = large_calls("a", 1, MB // 2, "write", keyed=True)
+    await gateway.batch(*calls)
+    pipeline.send = hold_whole_reads
+    first, *others = [await gateway.stream(*calls) for _ in range(4)]
+    await eventually(lambda: gateway.parts.memory.used > 4 * MB)
+    await gateway.http.post(f"/v1/batches/{first.batch_id}/cancel")
+    assert (await first.rest())["a-0"]["error"]["kind"] == "cancelled"
+    (read,) = reads
+    send(read)
+    assert [len((await it.rest())["a-0"]["result"]) for it in others] == [MB // 2] * 3
+    assert await is_emptied(gateway)
+
+
+async def test_a_stored_batch_that_redis_loses_while_it_is_read_breaks_off_quietly(start, large, on_redis, caplog):
+    gateway = await start(backends=large.config(), **on_redis)
+    batch, batches = await gateway.batch(*large_calls("a", 1, 10)), gateway.parts.store.batches
+    read = batches.read
+
+    async def read_only_the_head(batch_id, *first, **options):
+        return None if first else await read(batch_id, **options)
+
+    batches.read = read_only_the_head
+    with pytest.raises(httpx.TransportError):
+        await gateway.http.get(f"/v1/batches/{batch['batch_id']}")
+    await eventually(lambda: not gateway.requests)
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]
 
 
 async def test_duplicates_of_a_large_result_take_turns(start, large, on_redis):

@@ -16,7 +16,16 @@ from pathlib import Path
 
 from tests.bench.report import heading, show
 from tests.support.gateways import GatewayProcess
-from tests.support.loads import PYTHON_TOOLS, LargeAnswers, RawCaller, as_mcp, as_turn, large_calls, read_all
+from tests.support.loads import (
+    PYTHON_BACKEND,
+    PYTHON_TOOLS,
+    LargeAnswers,
+    RawCaller,
+    as_mcp,
+    as_turn,
+    large_calls,
+    read_all,
+)
 from tests.support.redis_server import RedisServer
 from tests.support.system import eventually
 
@@ -69,8 +78,19 @@ class Loads:
         await self._read([("/v1/batches", {"calls": calls}, _JSON) for calls in self._batches(5)], 15 * _RESULT)
 
     async def large_batches_of_python_reads(self):
-        batches = self._batches(5, "make", after_ms=300)
-        await self._read([("/v1/batches", {"calls": calls}, {}) for calls in batches], 15 * _RESULT)
+        await self._read_batches_of("make")
+
+    async def large_batches_of_python_writes(self):
+        await self._read_batches_of("make_write")
+
+    async def large_batches_of_python_threads(self):
+        await self._read_batches_of("make_in_thread")
+
+    async def large_batches_from_mcp_over_http(self):
+        await self._read_batches_of("export", count=7)
+
+    async def large_batches_from_mcp_over_stdio(self):
+        await self._read_batches_of("export", count=7)
 
     async def large_turns(self):
         await self._read([("/v1/turns/anthropic", as_turn(calls), {}) for calls in self._batches(5)], 15 * _RESULT)
@@ -79,6 +99,11 @@ class Loads:
         calls = large_calls("many", 1, 1, after_ms=500, items=[{}] * 330_000)
         body = json.dumps({"calls": calls}, separators=(",", ":")).encode()
         await self._read([("/v1/batches", body, {})] * 5 * self._scale, 1)
+
+    async def _read_batches_of(self, tool, count=15):
+        """An MCP tool's result is in its event twice, so fewer make a batch of 60 MB."""
+        batches = [large_calls(number, count, _RESULT, tool, after_ms=300) for number in range(5 * self._scale)]
+        await self._read([("/v1/batches", {"calls": calls}, {}) for calls in batches], 14 * _RESULT)
 
     def _batches(self, count, *arguments, **more):
         return [large_calls(number, 15, _RESULT, *arguments, **more) for number in range(count * self._scale)]
@@ -119,9 +144,11 @@ async def measure(name, scale):
         (folder / "large_tools.py").write_text(PYTHON_TOOLS)
         redis = stack.enter_context(RedisServer(folder))
         backend = await stack.enter_async_context(LargeAnswers())
-        python = {"type": "python", "module": "large_tools", "tools": {"make": {"read_only": True}}}
+        backends = backend.config() | {"python": PYTHON_BACKEND}
+        if "_mcp_" in name:
+            backends |= backend.mcp_config(name.rpartition("_")[2])
         # Redis holds every result that passes, so batches expire soon: the largest load would leave 8 GB there.
-        config = {"backends": backend.config() | {"python": python}, "redis_url": redis.url, "batch_ttl_s": 15}
+        config = {"backends": backends, "redis_url": redis.url, "batch_ttl_s": 15}
         gateway = await stack.enter_async_context(GatewayProcess(folder, config))
         resource.prlimit(gateway.process.pid, resource.RLIMIT_DATA, (_CAP_BYTES, _CAP_BYTES))
         began = time.monotonic()

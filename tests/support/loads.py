@@ -5,19 +5,34 @@ import contextlib
 import functools
 import json
 import socket
+import sys
 from collections import Counter
 from urllib.parse import urlsplit
 
 import aiohttp
 from aiohttp import web
 
+from tests.support import large_mcp
+
 PYTHON_TOOLS = """
-import asyncio
+import asyncio, time
 
 async def make(size: int, tag: str, after_ms: int = 0) -> str:
     await asyncio.sleep(after_ms / 1000)
     return "x" * size
+
+async def make_write(size: int, tag: str, after_ms: int = 0) -> str:
+    return await make(size, tag, after_ms)
+
+def make_in_thread(size: int, tag: str, after_ms: int = 0) -> str:
+    time.sleep(after_ms / 1000)
+    return "x" * size
 """
+PYTHON_BACKEND = {
+    "type": "python",
+    "module": "large_tools",
+    "tools": {"make": {"read_only": True}, "make_write": {}, "make_in_thread": {}},
+}
 
 
 class LargeAnswers:
@@ -28,6 +43,7 @@ class LargeAnswers:
 
     async def __aenter__(self):
         app = web.Application(client_max_size=64 * 1024 * 1024)
+        app.router.add_post("/mcp", self._handle_mcp)
         app.router.add_post("/{tool}", self._handle)
         self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
         await self._runner.setup()
@@ -42,6 +58,26 @@ class LargeAnswers:
         return {
             "large": {"type": "http", "base_url": f"http://127.0.0.1:{self._runner.addresses[0][1]}", "tools": tools}
         }
+
+    def mcp_config(self, transport):
+        """Its tool is called `export`."""
+        url, command = (
+            f"http://127.0.0.1:{self._runner.addresses[0][1]}/mcp",
+            [sys.executable, "-I", large_mcp.__file__],
+        )
+        return {"mcp": {"type": "mcp", **({"url": url} if transport == "http" else {"command": command})}}
+
+    async def _handle_mcp(self, request):
+        message = await request.json()
+        if "id" not in message:
+            return web.Response(status=202)
+        await asyncio.sleep(large_mcp.delay_s(message))
+        response = web.StreamResponse(headers={"Content-Type": "application/json"})
+        with contextlib.suppress(ConnectionError):
+            await response.prepare(request)
+            for piece in large_mcp.answer(message):
+                await response.write(piece)
+        return response
 
     async def _handle(self, request):
         arguments = await request.json()

@@ -104,6 +104,7 @@ class McpBackend(Backend):
             headers={**headers, **attempt.trace},
             meta={**attempt.trace, **key},
             before_send=partial(_mark_sent, attempt, asyncio.current_task()),
+            make_room=attempt.make_room,
         )
         return await connection.call(tool, arguments, exchange, attempt)
 

@@ -26,6 +26,8 @@ class Exchange:
     meta: Mapping[str, str] = field(default_factory=dict)
     before_send: Callable[[], None] = lambda: None
     """Called just before the first byte is written. If it raises `Withdrawn`, nothing is."""
+    make_room: Callable[[int, int], asyncio.Future[None] | None] = lambda size, received: None
+    """That of the call's attempt, until the exchange is abandoned."""
 
     sent: bool = False
     """False promises that the server has seen nothing of it."""
@@ -66,6 +68,7 @@ class Exchange:
 
     def abandon(self) -> None:
         """Leave just time to tell the server. A legacy one never answers a cancelled call, nor closes its stream."""
+        self.make_room = lambda size, received: None
         self._deadline = asyncio.get_running_loop().time() + _CANCEL_NOTICE_S
         for timer in self._timers:
             timer.reschedule(self._deadline)

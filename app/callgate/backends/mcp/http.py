@@ -2,6 +2,7 @@
 
 import asyncio
 import ssl
+import weakref
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from callgate.backends.http.connector import Unreachable
 from callgate.backends.mcp.connection import Connection
 from callgate.backends.mcp.exchange import CURRENT, Exchange
 from callgate.backends.values import repair_text
+from callgate.memory import LARGE_BYTES
 
 _CONNECT_S = 10
 _END_SESSION_S = 1
@@ -82,8 +84,7 @@ class _Transport(httpx2.AsyncHTTPTransport):
             raise httpx2.DecodingError("redirected or compressed")
         response.headers.pop("Set-Cookie", None)
         is_stream = response.is_success and response.headers.get("Content-Type", "").startswith("text/event-stream")
-        assert isinstance(response.stream, httpx2.AsyncByteStream)
-        response.stream = _Body(response.stream, exchange, self._max_bytes, is_stream=is_stream)
+        response.stream = _Body(response, exchange, self._max_bytes, is_stream=is_stream)
         return response
 
     async def _send(self, request: httpx2.Request, exchange: Exchange) -> httpx2.Response:
@@ -125,9 +126,11 @@ def _note_connect_fault(error: httpx2.TransportError, exchange: Exchange) -> Non
 class _Body(httpx2.AsyncByteStream):
     """A body as the SDK gets it: bounded, with its text repaired, and ended once its request is abandoned."""
 
-    def __init__(self, stream: httpx2.AsyncByteStream, exchange: Exchange, max_bytes: int, *, is_stream: bool) -> None:
+    def __init__(self, response: httpx2.Response, exchange: Exchange, max_bytes: int, *, is_stream: bool) -> None:
         """In an event stream `max_bytes` bounds only a line. The SDK bounds each event itself."""
-        self._stream = stream
+        assert isinstance(response.stream, httpx2.AsyncByteStream)
+        self._stream = response.stream
+        self._response = weakref.ref(response)
         self._exchange = exchange
         self._max_bytes = max_bytes
         self._is_stream = is_stream
@@ -137,6 +140,8 @@ class _Body(httpx2.AsyncByteStream):
         chunks, size, unfinished = aiter(self._stream), 0, bytearray()
         while (chunk := await self._next(chunks)) is not None:
             size = self._exchange.received = size + len(chunk)
+            if (held := len(unfinished) + len(chunk) if self._is_stream else size) > LARGE_BYTES:
+                await self._wait_for_room(held)
             if end := max(chunk.rfind(b"\n"), chunk.rfind(b"\r")) + 1:
                 yield repair_text(bytes(unfinished) + chunk[:end])
                 unfinished.clear()
@@ -144,6 +149,12 @@ class _Body(httpx2.AsyncByteStream):
             if (len(unfinished) if self._is_stream else size) > self._max_bytes:
                 raise httpx2.DecodingError("too large")
         yield repair_text(bytes(unfinished))
+
+    async def _wait_for_room(self, received: int) -> None:
+        """The SDK holds a message several times over while it parses it, so the guess is generous."""
+        expected = min(4 << (received.bit_length() | 1), self._max_bytes)
+        if room := self._exchange.make_room(expected, received):
+            await asyncio.wait([room])  # which is cancelled if the attempt ends
 
     async def _next(self, chunks: AsyncIterator[bytes]) -> bytes | None:
         try:
@@ -153,6 +164,9 @@ class _Body(httpx2.AsyncByteStream):
             raise httpx2.ReadTimeout("abandoned") from None
 
     async def aclose(self) -> None:
+        """The client's wrapper of this body refers back to the response, which would then need the cycle collector."""
+        if response := self._response():
+            response.stream = httpx2.ByteStream(b"")
         await self._stream.aclose()
 
 

@@ -53,6 +53,7 @@ class PythonBackend(Backend):
         except (Exception, SystemExit) as error:
             cause = f"cannot be imported: {error} ({describe_origin(error)}). {_fix_for(section.module, error)}"
             raise config.source.error(("backends", name, "module"), cause) from error
+        self._large_answers: dict[Callable[..., Any], int] = {}  # for each function, its last answer's size if large
         self._threads = asyncio.Semaphore(section.threads)
         self._lifespan = self._find_lifespan(module, section.lifespan) if section.lifespan else None
         self._catalog = Catalog([self._operation(module, name, tool) for name, tool in section.tools.items()])
@@ -118,7 +119,7 @@ class PythonBackend(Backend):
             return Outcome(error=refused.error)
         keywords |= {name: self._call_context(attempt, context) for name in context_names}
         try:
-            value = await self._run(functools.partial(function, **keywords), attempt)
+            value = await self._run(function, keywords, attempt)
         except Withdrawn:
             return failure(Kind.CANCELLED, "The call was withdrawn before it began.", may_have_run=False)
         except (ToolError, TransientError) as error:
@@ -132,6 +133,9 @@ class PythonBackend(Backend):
         outcome = _outcome_of(value, self.config.limits.max_result_bytes)
         if outcome.size > LARGE_BYTES:
             attempt.note_answer(outcome.size)
+            self._large_answers[function] = outcome.size
+        else:
+            self._large_answers.pop(function, None)
         return outcome
 
     def _call_context(self, attempt: Attempt, context: Mapping[str, str]) -> CallContext:
@@ -144,27 +148,29 @@ class PythonBackend(Backend):
             on_progress=attempt.report_progress,
         )
 
-    async def _run(self, call: Callable[[], Any], attempt: Attempt) -> Any:
+    async def _run(self, function: Callable[..., Any], keywords: dict[str, Any], attempt: Attempt) -> Any:
         """The function's value. A generator is read to its end, and gives a list."""
+        call = functools.partial(function, **keywords)
         if inspect.iscoroutinefunction(call) or inspect.isasyncgenfunction(call):
             attempt.mark_sent()
             value = call()
         else:
-            value = await self._in_thread(call, attempt)
+            value = await self._in_thread(call, attempt, lambda: self._large_answers.get(function, 0))
         if inspect.iscoroutine(value) and _is_cancelled():  # a plain wrapper made it while the gateway hung up
             value.close()
             raise asyncio.CancelledError
-        if inspect.iscoroutine(value) and (attempt.policy.read_only or attempt.policy.idempotent):
-            value = paced(value, attempt)
+        if inspect.iscoroutine(value):
+            value = paced(value, attempt, lambda: function in self._large_answers)
         if inspect.isawaitable(value):
             value = await value
         if inspect.isasyncgen(value):
             return [item async for item in value]
         return await self._in_thread(lambda: value, attempt) if inspect.isgenerator(value) else value
 
-    async def _in_thread(self, call: Callable[[], Any], attempt: Attempt) -> Any:
+    async def _in_thread(self, call: Callable[[], Any], attempt: Attempt, size: Callable[[], int] = int) -> Any:
         """Wait for a free thread, and run `call` in it. The thread is a daemon, so it cannot hold up an exit.
 
+        A thread cannot be paused, so it starts only when there is room for an answer of the expected `size`.
         Only the wait can be cancelled. A thread cannot be stopped, so once it runs, cancellation is ignored: the task
         stays open, which keeps the attempt's limits held, and it ends with what the function really did.
         """
@@ -183,13 +189,20 @@ class PythonBackend(Backend):
                 loop.call_soon_threadsafe(ended.set_result, (value, raised))
 
         attempt.is_queued = True
-        async with self._threads:
+        await self._threads.acquire()
+        while size() and (room := attempt.make_room(size(), 0)):
+            self._threads.release()  # the request that has to finish first may need it
+            await room
+            await self._threads.acquire()
+        try:
             attempt.is_queued = False
             attempt.mark_sent()
             threading.Thread(target=work, name=f"callgate-{self.name}", daemon=True).start()
             while not ended.done():
                 with contextlib.suppress(asyncio.CancelledError):
                     await asyncio.shield(ended)
+        finally:
+            self._threads.release()
         value, raised = ended.result()
         if raised:
             raise raised
