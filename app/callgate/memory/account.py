@@ -11,13 +11,14 @@ class Account:
     """What a worker holds for one request."""
 
     __slots__ = (
-        *("_users", "budget", "client", "copies", "has_batch", "held", "on_request_end", "reader_patience"),
-        *("reserved", "serial"),
+        *("_users", "budget", "caller_waits", "client", "copies", "has_batch", "held", "on_request_end"),
+        *("reader_patience", "reserved", "serial"),
     )
 
     def __init__(self, budget: MemoryBudget | None = None, client: str = "") -> None:
         """Without a budget, it has no limit."""
         self.budget = budget = budget or MemoryBudget()
+        self.caller_waits = budget.caller_waits
         self.client = client
         self.serial = next(budget.serials)
         self.held = 0

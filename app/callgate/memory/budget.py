@@ -6,13 +6,10 @@ import sys
 from collections import Counter
 from collections.abc import Callable
 from operator import attrgetter
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from callgate.memory.callers import CallerWait
+from callgate.memory.callers import CallerWait, Holder
 from callgate.memory.sizes import Forecasts
-
-if TYPE_CHECKING:
-    from callgate.memory.account import Account
 
 _TICK_S = 0.25
 """Patience is counted in ticks of a timer, so that a worker which was itself held up does not blame its callers."""
@@ -40,13 +37,13 @@ class MemoryBudget:
         self.cut_offs = 0
         self._backlog = 0
         self.by_client = Counter[str]()
-        self.overdraft: Account | None = None
+        self.overdraft: Holder | None = None
         self.caller_waits: set[CallerWait] = set()
         self.blind_reads = asyncio.Semaphore(8)
         self.serials = itertools.count()
         self.forecasts = Forecasts()
         self.note_result = self.forecasts.note_result
-        self._waiters: dict[Account, list[_Waiter]] = {}
+        self._waiters: dict[Holder, list[_Waiter]] = {}
         self._short_of_room: set[str] = set()  # the clients that found no room since the last tick
         self._is_wake_scheduled = self._is_ticking = False
         self._overdraft_held = self._stuck_ticks = 0
@@ -84,7 +81,7 @@ class MemoryBudget:
         if not self._is_ticking:
             self._start_ticking()
 
-    def may_add(self, account: "Account", part: float = 1) -> bool:
+    def may_add(self, account: Holder, part: float = 1) -> bool:
         """Whether the account may let more in now, because there is room or because it has the overdraft."""
         if self.has_room(account.client, part):
             return True
@@ -94,7 +91,7 @@ class MemoryBudget:
         return self.overdraft is account and account.reserved <= self.limit * _MINOR_PART
 
     def wait(
-        self, account: "Account", try_now: Callable[[], bool], force: Callable[[], None] | None = None
+        self, account: Holder, try_now: Callable[[], bool], force: Callable[[], None] | None = None
     ) -> asyncio.Future[None]:
         """Done once `try_now` succeeds, which is called whenever memory has been freed.
 
@@ -130,7 +127,7 @@ class MemoryBudget:
             else:
                 without_room.add(account.client)
 
-    def _wake_waiters_of(self, account: "Account") -> None:
+    def _wake_waiters_of(self, account: Holder) -> None:
         waiters = self._waiters[account]
         for waiter in waiters:
             if waiter.done.done():
@@ -143,7 +140,7 @@ class MemoryBudget:
         if not waiters:
             del self._waiters[account]
 
-    def _oldest_first(self) -> list["Account"]:
+    def _oldest_first(self) -> list[Holder]:
         return sorted(self._waiters, key=attrgetter("serial"))
 
     def _start_ticking(self) -> None:

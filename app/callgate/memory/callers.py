@@ -4,10 +4,18 @@ import asyncio
 import math
 from enum import Enum
 from types import TracebackType
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-if TYPE_CHECKING:
-    from callgate.memory.account import Account
+
+class Holder(Protocol):
+    """A request's account, as far as the budget and its waits need to know it."""
+
+    client: str
+    serial: int
+    held: int
+    reserved: int
+    caller_waits: set["CallerWait"]
+    """Those of the whole worker."""
 
 
 class Patience(Enum):
@@ -28,7 +36,7 @@ class CallerWait:
 
     __slots__ = ("_is_cut_off", "_task", "account", "lag_s", "patience")
 
-    def __init__(self, account: "Account", patience: Patience) -> None:
+    def __init__(self, account: Holder, patience: Patience) -> None:
         self.account = account
         self.patience = patience
         self.lag_s = 0.0
@@ -47,9 +55,9 @@ class CallerWait:
         task = asyncio.current_task()
         assert task is not None
         self._task: asyncio.Task[object] = task
-        self.account.budget.caller_waits.add(self)
+        self.account.caller_waits.add(self)
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
-        self.account.budget.caller_waits.discard(self)
+        self.account.caller_waits.discard(self)
         if self._is_cut_off and not self._task.uncancel():
             raise CutOff from None
