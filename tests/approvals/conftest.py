@@ -1,2 +1,2 @@
-from tests.faults.conftest import proxy, redis  # noqa: F401
+from tests.faults.conftest import proxy, redis, start_pair  # noqa: F401
 from tests.writes.conftest import serve  # noqa: F401

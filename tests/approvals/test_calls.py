@@ -50,6 +50,25 @@ async def test_when_chooses_the_calls(start, backend, cents, expected):
     assert fate(await gateway.one(call("a", arguments={"cents": cents}))) == expected
 
 
+@pytest.mark.parametrize(
+    ("user", "domain", "expected"),
+    [(1, "corp.com", "ran"), (1, "x.com", HELD), (1_100_000, "x.com", ("schema", False))],
+)
+async def test_a_text_too_long_for_the_pattern_of_when_does_not_slip_past_it(start, backend, user, domain, expected):
+    outside = {"when": {"properties": {"to": {"pattern": r"@(?!corp\.com$)"}}}}
+    gateway = await start(backends=backend.config({"write": {"approval": outside}}))
+    assert fate(await gateway.one(call("a", arguments={"to": f"{'a' * user}@{domain}"}))) == expected
+
+
+@pytest.mark.parametrize("sent", [{"filter_cents": 10_000}, {"filter[cents]": "10000"}, {"filter_cents": 1e4}])
+async def test_when_sees_arguments_under_their_own_names_and_types(start, backend, sent):
+    schema = {"properties": {"filter[cents]": {"type": "integer"}}}
+    when = {"properties": {"filter[cents]": {"type": "integer", "minimum": 10_000}}, "required": ["filter[cents]"]}
+    write = {"approval": {"when": when}, "input_schema": schema, "coerce_arguments": True}
+    gateway = await start(backends=backend.config({"write": write}))
+    assert fate(await gateway.one(call("a", arguments=sent))) == HELD
+
+
 async def test_the_approver_sees_what_will_be_sent_but_for_redact(serve, backend):
     schema = {"properties": {"from": {"type": "string"}}}
     write = {"approval": True, "bind": {"user": "{context.user}"}, "redact": ["card"], "input_schema": schema}
@@ -72,7 +91,7 @@ async def test_a_denial_stands_until_the_request_expires(serve, backend):
     await decide(gateway, denied, False, note="Over the limit")
     batch = await gateway.batch(call("a"), call("b", "plain", depends_on=["a"]))
     first, second = batch["results"]
-    assert (fate(first), fate(second), "approvals" in batch) == (DENIED, ("dependency_failed", False), False)
+    assert (fate(first), fate(second), batch["approvals"]) == (DENIED, ("dependency_failed", False), [])
     assert ("Over the limit" in first["error"]["message"], first["error"]["approval_id"]) == (True, denied)
 
     approved, pending = await get_approved(gateway, call("c")), await ask(gateway, call("d"))
@@ -205,6 +224,14 @@ async def test_a_wait_ends(start, backend):
     assert fate(await gateway.one(call("a"), approval_wait_ms=60_000, deadline_ms=30)) == ("timeout", False)
     refused = await gateway.http.post("/v1/batches", json={"calls": [], "approval_wait_ms": 10**9})
     assert (refused.status_code, "max_timeout_ms" in refused.text) == (422, True)
+
+
+async def test_a_drain_ends_the_wait_at_once(start, backend):
+    gateway = await start(backends=backend.config(GUARDED))
+    stream = await gateway.stream(call("a"), call("b", "plain", depends_on=["a"]), approval_wait_ms=60_000)
+    awaited = (await stream.next("approval"))["approval_id"]
+    await gateway.parts.dispatcher.drain(20)
+    assert (fates(await stream.rest()), stream.done["approvals"]) == ({"a": HELD, "b": HELD}, [awaited])
 
 
 async def test_keyed_outcomes_last_as_long_as_the_request(serve, backend):

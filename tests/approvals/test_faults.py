@@ -1,11 +1,12 @@
 """Approvals over several workers, and when a worker or Redis fails."""
 
 import asyncio
+import signal
 from collections import Counter
 
 import pytest
 
-from tests.approvals.people import GUARDED, HELD, ask, decide, get_approved, listed, state_of
+from tests.approvals.people import GUARDED, HELD, ask, decide, get_approved, id_of, listed, state_of
 from tests.faults.checks import NOT_RUN, fate, fates, recovered
 from tests.support.gateways import call
 from tests.support.system import eventually
@@ -43,6 +44,35 @@ async def test_a_reservation_outlasts_its_lease_but_not_its_worker(start, start_
 
     await eventually(is_spent)
     assert (await ask(survivor, write) != approval_id, backend.count("a")) == (True, 1)
+
+
+async def test_a_paused_worker_does_not_use_a_reservation_that_has_lapsed(start_pair, backend):
+    victim, survivor = await start_pair(GUARDED | {"write": {"approval": True, "max_concurrency": 1}})
+    blocker, write = call("blocker", "write", "hold"), call("a", key="k")
+    _, approval_id = [await get_approved(survivor, it) for it in (blocker, write)]
+    await survivor.stream(blocker)
+    await backend.reached()
+    queued = await victim.stream(write)
+
+    async def becomes(state):
+        return await state_of(survivor, approval_id) == state
+
+    await eventually(lambda: becomes("reserved"))
+    victim.signal(signal.SIGSTOP)
+    await eventually(lambda: becomes("spent"))
+    await decide(survivor, await ask(survivor, write), False)
+    backend.release()
+    victim.signal(signal.SIGCONT)
+    assert (fate(await queued.next()), backend.count("a")) == (NOT_RUN, 0)
+
+
+async def test_the_batch_of_a_lost_worker_lists_its_requests_too(start_pair, backend):
+    victim, survivor = await start_pair(GUARDED)
+    stream = await victim.stream(call("a"), call("b", "plain", "hold"))
+    approval_id = id_of(await stream.next())
+    victim.kill()
+    await (followed := await survivor.follow(stream.batch_id)).rest()
+    assert followed.done["approvals"] == [approval_id]
 
 
 async def test_nothing_guarded_runs_while_redis_is_down(start, backend, redis):

@@ -116,8 +116,8 @@ class Done(Shape):
     budget_left: int | None
     error: dict[str, Any] | None = None
     """The worker was lost (`kind` is `outcome_unknown`), or a turn's stream broke."""
-    approvals: list[str] | None = None
-    """The requests for approval that hold calls back, if there are any."""
+    approvals: list[str] = []
+    """The requests for approval that hold calls back."""
     messages: list[dict[str, Any]] | None = None
     """Of a turn: what to append to the conversation."""
     stop_reason: str | None = None

@@ -7,7 +7,7 @@
           └─────────────────────────────────────────────────────────────────────────────────────────────────┘
 
 Every way back leads through the key, since a call under the same key may have run meanwhile, and a replay asks nobody.
-A reservation that lapses counts as spent, so nobody else can get it. Its call therefore need not check it again.
+A reservation that lapses is spent, also for the call that made it: by then, a person may have been asked again.
 """
 
 import asyncio
@@ -52,6 +52,10 @@ class ApprovalStep:
         self._wait_until = context.worker.clock.now() + context.held.wait_ms / 1000
         self._awaited_id = ""
 
+    @property
+    def allows_sending(self) -> bool:
+        return self._claim is not None and self._claim.is_unbroken
+
     async def reserve(self, status: CallStatus, before_waiting: Callable[[], None]) -> bool:
         """True if the call may go on, and False if it must read its key and come again. Raises `Refused`."""
         if self._is_reserved:
@@ -83,14 +87,19 @@ class ApprovalStep:
     async def _wait_for_decision(self, request: Approval, changed: asyncio.Event) -> None:
         held, worker = self._context.held, self._context.worker
         held.keep_outcomes_for(request.expires_in_ms)
-        if (left_s := self._wait_until - worker.clock.now()) <= 0:
+        if (left_s := self._wait_until - worker.clock.now()) <= 0 or worker.draining.is_set():
             raise Refused.because(_required(request.id))
         if self._awaited_id != request.id:
             self._awaited_id = request.id
             held.announce_wait(self._info, request.id)
         # A signal can be lost, so the call looks again after a lease at the latest.
         look_again_s = min(worker.store.context.leases.length_s, (request.expires_in_ms + 1) / 1000)
-        await wait_for_event(changed, min(left_s, look_again_s))
+        draining = asyncio.create_task(worker.draining.wait())
+        draining.add_done_callback(lambda _: changed.set())
+        try:
+            await wait_for_event(changed, min(left_s, look_again_s))
+        finally:
+            draining.cancel()
 
     def _new_claim(self) -> ApprovalClaim:
         on_new_request = partial(self._context.worker.observers.approval_changed, "approval_requested")

@@ -214,9 +214,8 @@ class Batch:
             "failed": self._failed,
             "duration_ms": duration_ms,
             "budget_left": self._context.semaphore.budget.left,
+            "approvals": list(self._context.held.approval_ids),
         }
-        if approval_ids := self._context.held.approval_ids:
-            summary["approvals"] = list(approval_ids)
         reason = self.aborted.result() if self.aborted.done() else aborts.SHUTDOWN if self._has_left_job else None
         error = reason.batch_error if reason else None
         try:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from callgate import jsonio
 from callgate.dispatch.aborts import CALL_LOST, WORKER_LOST, as_cancelled
 from callgate.dispatch.observer import Answer, BatchInfo, CallInfo, LostWrite, Observer
-from callgate.model import Call, Event, Outcome, Result
+from callgate.model import Call, Event, Kind, Outcome, Result
 from callgate.registry import Tool
 from callgate.store import Page, Store, StoreError
 
@@ -34,6 +34,7 @@ class Orphans:
             "failed": page.failed + len(results),
             "duration_ms": age_ms,
             "budget_left": None,
+            "approvals": await self._awaited_approvals(page),
             "error": WORKER_LOST.fields(),
         }
         events = [Event("result", result.encode(), answers=result.call.index) for result in results]
@@ -76,6 +77,15 @@ class Orphans:
         if writes and await self._batches.mark_reported(page.batch_id):
             for name in writes:
                 self._observer.write_lost(LostWrite(name, page.client, batch_id=page.batch_id))
+
+    async def _awaited_approvals(self, page: Page) -> list[str]:
+        ids: dict[str, None] = {}
+        async for event in self._batches.events_of(page):
+            if event.name == "result" and not event.ok:
+                error = jsonio.load_result(event.data).get("error", {})
+                if error.get("kind") == Kind.APPROVAL_REQUIRED:
+                    ids[error["approval_id"]] = None
+        return list(ids)
 
     async def _open_calls(self, page: Page) -> list[tuple[Call, str | None]]:
         answered = {event.answers async for event in self._batches.events_of(page)}

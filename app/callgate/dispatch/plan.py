@@ -138,7 +138,8 @@ class Planner:
         """A call may refer to a later one, so what feeds a write is traced from either end."""
         assert plan.tool is not None
         self._sources[plan.call.id] = plan.refers_to
-        feeds_write = not plan.tool.policy.read_only or plan.call.id in self._feeding_writes
+        policy = plan.tool.policy  # like a write, an approval holds only for the very same arguments
+        feeds_write = not policy.read_only or policy.approval or plan.call.id in self._feeding_writes
         pending = list(plan.refers_to) if feeds_write else []
         while pending:
             if (call_id := pending.pop()) not in self._feeding_writes:

@@ -278,7 +278,7 @@ class CallRunner:
             # In a task of its own: finding the batch cancelled or finalized aborts this one.
             await asyncio.shield(spawn(log.save()))
         await self._admission.confirm()
-        if not self.key.allows_sending:
+        if not self._allows_sending:
             raise Refused(Kind.TRANSIENT, _CLAIM_LAPSED)
 
     async def _attempt_with_retries(self) -> Outcome:
@@ -353,7 +353,7 @@ class CallRunner:
     def _mark_sent(self) -> bool:
         """The last check, just before the first byte. Connecting may have taken long, and the worker been paused."""
         batch_lease_ran_out = self._batch_lease_was_live and self._context.log and self._context.log.has_lapsed
-        if self._status.state is not CallState.STARTING or batch_lease_ran_out or not self.key.allows_sending:
+        if self._status.state is not CallState.STARTING or batch_lease_ran_out or not self._allows_sending:
             return False
         self._status.move_to(CallState.SENT)
         return True
@@ -368,6 +368,11 @@ class CallRunner:
     def _tool(self) -> Tool:
         assert self.plan.tool is not None
         return self.plan.tool
+
+    @property
+    def _allows_sending(self) -> bool:
+        """Whether its claim on the key and its reservation of an approval still stand, as far as it has them."""
+        return self.key.allows_sending and (not self._approval or self._approval.allows_sending)
 
     def _scrubbed(self, outcome: Outcome) -> Outcome:
         """A backend's error without the configuration's secrets and the call's redacted values."""

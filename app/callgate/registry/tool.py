@@ -12,7 +12,7 @@ from callgate.config.policy import NEED_A_LASTING_KEY, JobPolicy, resolve
 from callgate.config.template import Template
 from callgate.registry.binding import Binding
 from callgate.registry.schemas.publishing import Published
-from callgate.registry.validation import ArgumentSchema, compile_schema
+from callgate.registry.validation import ArgumentSchema, compile_precaution, compile_schema
 from callgate.registry.verification import Verification
 
 
@@ -75,7 +75,7 @@ class Tool:
                 "verify", f"`found` or `absent` is not a usable JSON Schema: {error}. Correct it"
             ) from error
         try:
-            self._matches_when = compile_schema(policy.approval.when or {}) if policy.approval else None
+            self._matches_when = compile_precaution(policy.approval.when or {}) if policy.approval else None
         except ValueError as error:
             raise UnfitTool("approval", f"`when` is not a usable JSON Schema: {error}. Correct it") from error
         self._check_names(schema)

@@ -21,6 +21,10 @@ from callgate.registry.schemas.publishing import Published, publish
 from callgate.registry.schemas.subschemas import Check, Graph
 
 _MAX_FAULTS = 20
+_GAVE_UP = (
+    jsonschema_rs.ValidationErrorKind.BacktrackLimitExceeded,
+    jsonschema_rs.ValidationErrorKind.RegexEngineFailure,
+)
 
 
 class ArgumentSchema:
@@ -103,12 +107,34 @@ def _as_object(arguments: Any) -> dict[str, Any]:
 
 
 def compile_schema(schema: Schema) -> Check:
+    """Raises ValueError for a schema that cannot be used."""
+    return _validator(schema).is_valid
+
+
+def compile_precaution(schema: Schema) -> Check:
+    """For a schema that picks out the values to be careful with, so that one which cannot be judged must match.
+
+    A pattern with a lookaround gives up on a long enough text, which is otherwise reported as a mismatch.
+    """
+    validator = _validator(schema)
+
+    def may_match(value: Any) -> bool:
+        try:
+            validator.validate(value)
+        except jsonschema_rs.ValidationError as error:
+            return isinstance(error.kind, _GAVE_UP)
+        return True
+
+    return may_match
+
+
+def _validator(schema: Schema) -> jsonschema_rs.Validator:
     """As it is written if that works. Otherwise it may mix drafts, or have a pattern that is too large."""
     for compile_as_written in (compile_linear, compile_backtracking):
         with suppress(ValueError, jsonschema_rs.ReferencingError):
-            return compile_as_written(schema).is_valid
+            return compile_as_written(schema)
     try:
-        return compile_backtracking(with_compilable_patterns(upgrade(schema))).is_valid
+        return compile_backtracking(with_compilable_patterns(upgrade(schema)))
     except jsonschema_rs.ValidationError as error:
         place = "/".join(escape(str(step)) for step in error.instance_path)
         raise ValueError(abbreviate(f"/{place}: {error.message}")) from error

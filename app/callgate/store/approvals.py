@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 from callgate import jsonio
 from callgate.store.context import StoreContext
 from callgate.store.leases import Lease
-from callgate.store.operation import StoreError, ignore
+from callgate.store.operation import StoreError
 from callgate.store.records import trail_key
 
 MAX_PENDING = 1000
@@ -174,6 +174,11 @@ class ApprovalClaim:
         self.topic = self._keys[0]
         """The signal that is sent when one of the call's requests changes."""
 
+    @property
+    def is_unbroken(self) -> bool:
+        """After `Reserved`: whether the reservation stands, and nobody can have seen it lapse."""
+        return self._lease is not None and self._lease.is_unbroken
+
     async def ask(self) -> AskResult:
         """Reserve the call's approval, or else find its request or make one. Read the call's key first, each time."""
         approvals, terms, leases, new_id = self._approvals, self._terms, self._context.leases, secrets.token_hex(16)
@@ -221,8 +226,9 @@ class ApprovalClaim:
         return TooManyPending()
 
     def _renew(self) -> None:
-        arguments = self._approvals.prefix, self._token, self._context.leases.length_ms
-        self._context.pipeline.run("approval_renew", self._keys[:1], *arguments, parse=ignore)
+        if self._lease:
+            arguments = self._approvals.prefix, self._token, self._context.leases.length_ms
+            self._lease.extend_on(self._context.pipeline.run("approval_renew", self._keys[:1], *arguments, parse=bool))
 
     def _drop_lease(self) -> None:
         if self._lease:

@@ -11,7 +11,9 @@
 -- A subject is one call, as client, context, tool and arguments identify it. It is a hash too:
 --   open:<id>     a request that may still matter. There are several only if a call asked while another had reserved
 --   uses          how often one of its approvals has been reserved
---   bar:<token>   that token is revoked: it may reserve nothing
+--
+-- A token that has been released is revoked, and may reserve nothing. Each such mark is a key of its own that expires,
+-- as one approval can be given back any number of times.
 --
 -- Three sorted sets list the requests by when they expire: all of them, the pending ones, and a client's pending ones.
 -- All of these share a slot with one shard of the audit trail, so that each change is entered in the same operation.
@@ -48,6 +50,10 @@ local function audit_approval(trail, keep_ms, request, event, detail)
     'detail', detail)
 end
 
+local function revocation(subject, token)
+  return subject .. ':' .. token
+end
+
 -- A subject's open requests by state, and the end of a reservation by a call whose key digest is `own_key`.
 local function open_requests(subject, prefix, own_key)
   local found, duplicate_lease = {}, nil
@@ -82,12 +88,12 @@ end
 function op.approval_ask(keys, prefix, token, lease_ms, own_key, known_uses, max_pending, audit_keep_ms,
                          id, ttl_ms, tool, client, call, summary, arguments)
   local subject, all, pending, pending_of_client, trail = unpack(keys)
-  local format, uses, is_revoked = fields_of(subject, 'v', 'uses', 'bar:' .. token)
+  local format, uses = fields_of(subject, 'v', 'uses')
   check_format(format, APPROVAL_FORMAT)
   local open, duplicate_lease = open_requests(subject, prefix, own_key)
   if open['held by ' .. token] then
     return { 'reserved' }
-  elseif is_revoked then
+  elseif redis.call('EXISTS', revocation(subject, token)) == 1 then
     return { 'overtaken', uses or 0 }
   elseif duplicate_lease then
     return { 'duplicate', duplicate_lease - now }
@@ -129,7 +135,7 @@ function op.approval_renew(keys, prefix, token, lease_ms)
     keep_at_least(request, KEPT_AFTER_EXPIRY_MS)
     keep_at_least(keys[1], KEPT_AFTER_EXPIRY_MS)
   end
-  return 1
+  return request and 1 or 0
 end
 
 -- Ends a reservation, as `spent` or as `approved` again. The token is revoked, as its `approval_ask` may come late.
@@ -137,8 +143,7 @@ function op.approval_release(keys, prefix, token, state)
   local subject = keys[1]
   check_format(redis.call('HGET', subject, 'v'), APPROVAL_FORMAT)
   local request = open_requests(subject, prefix, '')['held by ' .. token]
-  redis.call('HSET', subject, 'v', APPROVAL_FORMAT, 'bar:' .. token, 1)
-  keep_at_least(subject, KEPT_AFTER_EXPIRY_MS)
+  redis.call('SET', revocation(subject, token), 1, 'PX', KEPT_AFTER_EXPIRY_MS)
   if request then
     redis.call('HSET', request, 'state', state)
     redis.call('HDEL', request, 'holder', 'holder_key', 'lease')
