@@ -16,13 +16,13 @@ async def run_example(framework, capsys):
     assert printed.endswith("Your note is saved.\n")
 
 
-async def run_manual(heading, model, demo):
+async def run_manual(heading, model, demo, page="docs/frameworks.md"):
     """The first code after that heading, with a model that asks for one payment."""
 
     async def payments():
         return (await demo.one({"id": "ledger", "name": "read_ledger"}))["result"].get("pay_out", 0)
 
-    section = (ROOT / "docs" / "frameworks.md").read_text().partition(f"\n{heading}")[2]
+    section = (ROOT / page).read_text().partition(f"\n{heading}")[2]
     before = await payments()
     await asyncio.to_thread(exec, re.search(r"```python\n(.*?)```", section, re.DOTALL)[1], {"model": model})
     assert await payments() == before + 1
