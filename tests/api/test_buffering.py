@@ -202,6 +202,7 @@ async def test_an_mcp_servers_answers_are_freed_without_the_cycle_collector(star
         await gateway.batch(*large_calls("a", 4, 77_777, "export"))
         answers = [it for it in gc.get_objects() if isinstance(it, httpx2.Response)]
         assert not [it for it in answers if len(getattr(it, "_content", b"")) > 77_777]
+        assert not [it for it in gc.get_objects() if isinstance(it, Outcome) and it.size > 77_777]
     finally:
         gc.enable()
 

@@ -10,6 +10,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Self
 
+from callgate.backends.base import Withdrawn
+
 _CANCEL_NOTICE_S = 2
 
 
@@ -68,10 +70,15 @@ class Exchange:
 
     def abandon(self) -> None:
         """Leave just time to tell the server. A legacy one never answers a cancelled call, nor closes its stream."""
-        self.make_room = lambda size, received: None
+        if self.is_call:  # its connection keeps this context, and these would keep the call's outcome with it
+            self.before_send, self.make_room = _withdraw, lambda size, received: None
         self._deadline = asyncio.get_running_loop().time() + _CANCEL_NOTICE_S
         for timer in self._timers:
             timer.reschedule(self._deadline)
+
+
+def _withdraw() -> None:
+    raise Withdrawn
 
 
 CURRENT: ContextVar[Exchange] = ContextVar("exchange")

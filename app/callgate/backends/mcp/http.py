@@ -131,9 +131,6 @@ class _Body(httpx2.AsyncByteStream):
         assert isinstance(response.stream, httpx2.AsyncByteStream)
         self._stream = response.stream
         self._response = weakref.ref(response)
-        length = response.headers.get("Content-Length", "")
-        # The SDK holds a message several times over while it parses it.
-        self._expected = min(4 * int(length), max_bytes) if length.isdecimal() else max_bytes
         self._exchange = exchange
         self._max_bytes = max_bytes
         self._is_stream = is_stream
@@ -154,8 +151,9 @@ class _Body(httpx2.AsyncByteStream):
         yield repair_text(bytes(unfinished))
 
     async def _wait_for_room(self, received: int) -> None:
-        """Room for the whole message is asked for at once, so that those which must wait have taken in little."""
-        if room := self._exchange.make_room(self._expected, received):
+        """The SDK holds a message several times over while it parses it, so the guess is generous."""
+        expected = min(4 << (received.bit_length() | 1), self._max_bytes)
+        if room := self._exchange.make_room(expected, received):
             await asyncio.wait([room])  # which is cancelled if the attempt ends
 
     async def _next(self, chunks: AsyncIterator[bytes]) -> bytes | None:
