@@ -64,11 +64,21 @@ async def test_work_that_was_done_at_once_is_not_polled(start, jobs, job, body):
     assert ((await gateway.one(export({"body": body})))["result"], jobs.polls) == (body, [])
 
 
+async def test_an_answer_that_is_no_object_neither_ends_nor_fails_a_job(start, jobs):
+    as_in_the_manual = {
+        it: {"properties": {"state": {"const": it}}, "required": ["state"]} for it in ("done", "failed")
+    }
+    gateway = await start(backends=jobs.config(as_in_the_manual))
+    jobs.will(202, 204, {"body": "busy"}, {"body": {"state": "done"}})
+    assert (await gateway.one(export()))["result"] == {"state": "done"}
+
+
 async def test_status_urls_on_the_backends_origin_are_polled_as_written(start, jobs):
     gateway = await start(backends=jobs.config())
     jobs.will(DONE)
     cases = [
         (at("7"), "/api/7"),
+        (at("/7?status&sig="), "/7?status&sig="),
         (at("../jobs/a%2Fb?sig=x%2By&n=1#top"), "/jobs/a%2Fb?sig=x%2By&n=1"),
         (at(f"{jobs.url}/operations/7", "Operation-Location"), "/operations/7"),
         (at(f"{jobs.url.removeprefix('http:')}/a b"), "/a%20b"),

@@ -127,6 +127,36 @@ async def test_a_resend_repeats_a_repeatable_submission_only_if_its_answer_was_s
     assert len(jobs.submissions) == submissions
 
 
+async def test_an_idempotent_submission_whose_202_is_late_is_not_retried(serve, jobs):
+    gateway = await serve(idempotent=True, timeout_ms=300)
+    timed_out = await gateway.one(export(HELD))
+    jobs.released.set()
+
+    async def is_a_job():
+        return (await read_key(gateway, timed_out)).json()["state"] == "job"
+
+    await eventually(is_a_job)
+    await resumes(gateway, jobs, export(HELD))
+
+
+async def test_a_handle_that_redis_has_lost_is_stored_again(serve, jobs):
+    gateway = await serve()
+    key, raw = stored_key(gateway, await left_running(gateway, jobs)), raw_client(gateway)
+    polling = await gateway.stream(export())
+    await jobs.polled(2)
+    await raw.delete(key)
+    await eventually(lambda: raw.hexists(key, "job"))
+    await resumes(gateway, jobs)
+    assert (await polling.next())["result"] == {"rows": 3}
+
+
+async def test_a_file_that_a_job_ends_with_is_replayed_whole(serve, jobs):
+    gateway = await serve()
+    jobs.will({"headers": {"Content-Type": "image/png"}, "body": "pixels"})
+    first, replayed = [await gateway.one(export()) for _ in range(2)]
+    assert (replayed["replayed"], replayed.get("content")) == (True, first["content"])
+
+
 async def test_polling_needs_no_approval(serve, jobs):
     gateway = await serve(approval=True)
     asked = (await gateway.one(export()))["error"]["approval_id"]

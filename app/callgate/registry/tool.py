@@ -12,7 +12,7 @@ from callgate.config.policy import NEED_A_LASTING_KEY, JobPolicy, resolve
 from callgate.config.template import Template
 from callgate.registry.binding import Binding
 from callgate.registry.schemas.publishing import Published
-from callgate.registry.validation import ArgumentSchema, compile_precaution, compile_schema
+from callgate.registry.validation import ArgumentSchema, compile_for_answers, compile_precaution
 from callgate.registry.verification import Verification
 
 
@@ -143,7 +143,9 @@ class Tool:
         if not operation.as_jobs:
             raise UnfitTool("job", "works only on http and openapi backends. Remove it here")
         try:
-            is_done, is_failed = (None if it is None else compile_schema(it) for it in (policy.done, policy.failed))
+            is_done, is_failed = (
+                None if it is None else compile_for_answers(it) for it in (policy.done, policy.failed)
+            )
         except ValueError as error:
             raise UnfitTool("job", f"`done` or `failed` is not a usable JSON Schema: {error}. Correct it") from error
         self._jobs = operation.as_jobs(policy.path, is_done, is_failed)

@@ -111,6 +111,12 @@ def compile_schema(schema: Schema) -> Check:
     return _validator(schema).is_valid
 
 
+def compile_for_answers(schema: Schema) -> Check:
+    """One that names members matches only objects. In JSON Schema, an empty body or a text would have them all."""
+    names_members = "properties" in schema or "required" in schema
+    return compile_schema({"type": "object"} | schema if names_members else schema)
+
+
 def compile_precaution(schema: Schema) -> Check:
     """For a schema that picks out the values to be careful with, so that one which cannot be judged must match.
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from callgate import jsonio
@@ -52,9 +52,18 @@ class SharedJobTurns(JobTurns):
     """Shared through the job's key. While Redis is down each call polls on its own, which repeats only a read."""
 
     def __init__(
-        self, context: StoreContext, keys: Sequence[str], handle: str, *, poll_timeout_ms: int, keep_ms: int
+        self,
+        context: StoreContext,
+        keys: Sequence[str],
+        handle: str,
+        store_again: Callable[[], object],
+        *,
+        poll_timeout_ms: int,
+        keep_ms: int,
     ) -> None:
+        """`store_again` is called if Redis has lost the handle, as a resend would then submit the job again."""
         self._context = context
+        self._store_again = store_again
         self._keys = keys
         self._handle = handle
         self._lifetimes = poll_timeout_ms + context.leases.length_ms, max(keep_ms, MIN_JOB_KEEP_MS)
@@ -65,7 +74,7 @@ class SharedJobTurns(JobTurns):
     async def ask(self, pause_ms: int) -> Turn:
         arguments = self._handle, pause_ms, *self._lifetimes
         try:
-            return await self._context.pipeline.run("job_turn", self._keys, *arguments, parse=_parse_turn)
+            return await self._context.pipeline.run("job_turn", self._keys, *arguments, parse=self._parse_turn)
         except StoreError:
             return Turn()
 
@@ -74,8 +83,10 @@ class SharedJobTurns(JobTurns):
         with contextlib.suppress(StoreError):
             await self._context.pipeline.run("job_polled", self._keys, *arguments, parse=ignore)
 
-
-def _parse_turn(reply: list[Any]) -> Turn:
-    wait_ms, *progress = reply
-    latest = Progress(*jsonio.loads(progress[0])) if any(progress) else None
-    return Turn(max(0, wait_ms), latest, has_ended=wait_ms < 0)
+    def _parse_turn(self, reply: list[Any]) -> Turn:
+        match reply:
+            case [int(wait_ms), progress]:
+                return Turn(wait_ms, Progress(*jsonio.loads(progress)) if progress else None)
+            case [b"missing"]:
+                self._store_again()
+        return Turn(has_ended=reply == [b"ended"])

@@ -186,12 +186,12 @@ class Claim:
         """Store what `outcome.job` says. For a running job that is its handle, with a first poll due in `pause_ms`."""
         terms, job, self._is_recording = self._terms, outcome.job, True
         assert job is not None
-        result, failure, _ = pack_outcome(Outcome(error=JOB_IS_RUNNING) if job.is_running else outcome)
+        stored = pack_outcome(Outcome(error=JOB_IS_RUNNING) if job.is_running else outcome)
         keep_ms = max(terms.keep_ms, MIN_JOB_KEEP_MS) if job.is_running else terms.keep_ms
         return self._context.outcomes.run(
             "job_record",
             self._keys,
-            *(self._token, job.handle, job.state.value, keep_ms, pause_ms, result, failure),
+            *(self._token, job.handle, job.state.value, keep_ms, pause_ms, *stored),
             *(terms.fingerprint, terms.tool, terms.client, *self._description),
             size=outcome.size,
             is_vital=True,
@@ -199,9 +199,9 @@ class Claim:
         )
 
     def job_turns(self, handle: str) -> JobTurns:
-        terms = self._terms
+        terms, store_again = self._terms, partial(self.record_job, Outcome(job=Job(JobState.RUNNING, handle)), 0)
         return SharedJobTurns(
-            self._context, self._keys, handle, poll_timeout_ms=terms.timeout_ms, keep_ms=terms.keep_ms
+            self._context, self._keys, handle, store_again, poll_timeout_ms=terms.timeout_ms, keep_ms=terms.keep_ms
         )
 
     def release(self, error: Error | None = None) -> asyncio.Future[None] | None:

@@ -46,7 +46,8 @@ class HttpJobs:
 
     def poll(self, handle: str, context: Mapping[str, str]) -> Send:
         path, _, query = handle.partition("?")
-        fields = [field.partition("=")[::2] for field in query.split("&") if field]
+        parts = (field.partition("=") for field in query.split("&") if field)
+        fields = [(name, value if has_value else None) for name, has_value, value in parts]
         headers = {"Accept": "application/json, */*;q=0.8"}
         request = Request("GET", path, fields, headers, answering_redirects=_RESULT_IS_ELSEWHERE, is_from_root=True)
         return self._sender.prepare(request, context, partial(self._read_poll, handle))

@@ -10,7 +10,8 @@ class Request:
 
     method: str
     path: str
-    query: Sequence[tuple[str, str]] = ()
+    query: Sequence[tuple[str, str | None]] = ()
+    """A parameter whose value is None is written without `=`."""
     headers: Mapping[str, str] = field(default_factory=dict)
     body: bytes | None = None
     answering_redirects: Container[int] = ()

@@ -89,7 +89,8 @@ class Sender:
     def _target(self, request: Request, context: Mapping[str, str]) -> str:
         target = (self._root_target if request.is_from_root else self._base_target) + (request.path or self._bare_path)
         if request.query or self._query:
-            query = [f"{name}={value}" for name, value in request.query if not self._is_configured(name)]
+            own = ((name, value) for name, value in request.query if not self._is_configured(name))
+            query = [name if value is None else f"{name}={value}" for name, value in own]
             query += (f"{escape(name)}={escape(template.fill(context))}" for name, template in self._query.items())
             target += "?" + "&".join(query) if query else ""
         return _UNSAFE_IN_TARGET.sub(_percent_encode, target)  # no mistake upstream may break the request line

@@ -29,7 +29,7 @@ local AUDIT_EVENTS = { running = 'accepted', succeeded = 'succeeded', failed = '
 -- Stores what a call knows of its job: that it runs, or how it has ended. The call that submitted it is known by its
 -- `token`, in time or as a late answer, and any other by the `handle`. To say again that a job runs is to stop
 -- following it. The last arguments are the description of the call, as for a claim.
-function op.job_record(keys, token, handle, state, keep_ms, pause_ms, result, failure, args, tool, client, ...)
+function op.job_record(keys, token, handle, state, keep_ms, pause_ms, result, failure, content, args, tool, client, ...)
   local key = keys[1]
   if is_running_job(key, handle) then
     if state == 'running' then
@@ -47,7 +47,7 @@ function op.job_record(keys, token, handle, state, keep_ms, pause_ms, result, fa
   audit(keys, AUDIT_EVENTS[state], state ~= 'running' and about_error(failure))
   redis.call('PEXPIRE', key, keep_ms)
   local claimed, is_awaited = fields_of(key, 'claimed', 'waiting')
-  store_outcome(keys, result, failure, '', is_awaited, keys[3])
+  store_outcome(keys, result, failure, content, is_awaited, keys[3])
   forget_job(key)
   if state ~= 'succeeded' then
     redis.call('HSET', key, 'job_of', claimed, 'job_state', state, 'job', handle, 'job_due', now + pause_ms)
@@ -63,14 +63,14 @@ local function follow_job(key, due, follow_ms, keep_ms)
   redis.call('PEXPIRE', key, keep_ms)
 end
 
--- Asks for the turn to poll. The reply is 0 if it is given, or else how long to wait and the latest progress; or -1 if
--- the key holds an outcome by now. A turn is kept for `pause_ms` only, so one that dies with its worker delays nobody.
--- If Redis does not have the job, the caller polls on its own.
+-- Asks for the turn to poll. The reply says how long to wait, which is 0 if the turn is given, and the latest progress.
+-- A turn is kept for `pause_ms` only, so one that dies with its worker delays nobody.
+-- If the key does not hold the job, it has `ended` by now, or else it is `missing`: Redis may have lost its data.
 function op.job_turn(keys, handle, pause_ms, follow_ms, keep_ms)
   local key = keys[1]
   if not is_running_job(key, handle) then
     local state = state_of(key)
-    return { state and state.name == 'ended' and not state.is_uncertain and -1 or 0 }
+    return { state and state.name == 'ended' and not state.is_uncertain and 'ended' or 'missing' }
   end
   local due, progress = fields_of(key, 'job_due', 'job_progress')
   local wait_ms = math.max(0, due - now)
