@@ -90,7 +90,7 @@ async def test_no_second_has_more_than_ten():
 
 async def test_a_reader_that_falls_behind_gets_only_the_latest(gateway):
     parts, calls = gateway.parts, [Call("a", 0, "steps", {"reports": [[0]]})]
-    batch = parts.dispatcher.open(parts.snapshot, caller := Caller(), Options(progress=True), calls)
+    batch = parts.dispatcher.open(parts.registry.snapshot, caller := Caller(), Options(progress=True), calls)
     batch.close()
     await eventually(lambda: reporting.gates)
     held = caller.account.held
