@@ -11,7 +11,7 @@ _LONGEST_PAUSE_MS = 10_000
 def pause_ms(error: Error, attempts: int, policy: Policy, *, is_write: bool, chance: float) -> int | None:
     """How long to wait before the next attempt, or None if there is to be none. `chance` is from 0 to 1."""
     is_transient = error.kind in (Kind.TRANSIENT, Kind.TIMEOUT)
-    is_safe = not (error.may_have_run and (is_write or _may_be_a_job(error, policy)))
+    is_safe = not (is_write and error.may_have_run) and not _may_be_a_job(error, policy)
     asked_ms = error.retry_after_ms or 0
     if not (is_transient and is_safe and attempts < policy.max_attempts and asked_ms <= policy.max_wait_ms):
         return None
@@ -41,7 +41,8 @@ def longest_call_ms(policy: Policy, timeout_ms: int) -> int:
 
 def _may_be_a_job(error: Error, policy: Policy) -> bool:
     """An answer that nobody saw may have accepted a job, and even an idempotent tool would then begin another."""
-    return bool(policy.job) and error.http_status is None and not (policy.read_only or policy.backend_dedupes)
+    is_unseen = error.may_have_run and error.http_status is None
+    return is_unseen and policy.job is not None and not (policy.read_only or policy.backend_dedupes)
 
 
 def _backoff_ms(attempts: int) -> int:
