@@ -79,8 +79,8 @@ BROKEN_COPIES = [
         "A deadline frees running writes' slots",
         checks.over_slots,
         "dispatch/runner.py",
-        old="self._attempt.detach()",
-        new="self._attempt.detach(); reason.error.kind is Kind.TIMEOUT and self._attempt._release_permit()",
+        old="call.attempt.detach()",
+        new="call.attempt.detach(); reason.error.kind is Kind.TIMEOUT and call.attempt._release_permit()",
     ),
     BrokenCopy(
         "short-window",

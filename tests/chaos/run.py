@@ -13,6 +13,7 @@ from tests.chaos.excuses import RECOVERY_S
 from tests.chaos.faults import Faults, Site
 from tests.chaos.ledger import Ledger
 from tests.chaos.observations import Observations
+from tests.chaos.pace import Pace
 from tests.chaos.tools import ABSENT_AFTER_S, LIMITS
 from tests.chaos.workload import Workload
 from tests.support.system import eventually
@@ -32,8 +33,9 @@ async def run(seed, seconds, source=None, until=lambda seen: False):
                 approvers = await agents.enter_async_context(Approvers(seed, site, agents, seen))
                 stop_faults, stop_jobs = asyncio.Event(), asyncio.Event()
                 async with asyncio.TaskGroup() as tasks:
+                    tasks.create_task((pace := Pace(site)).watch(stop_jobs))
                     for pause_s, make, send in _kinds_of_job(Workload(seed), agents, clients, approvers):
-                        tasks.create_task(_start_jobs(pause_s, make, send, stop_jobs))
+                        tasks.create_task(_start_jobs(partial(pace.pause, pause_s), make, send, stop_jobs))
                     tasks.create_task(_stop_when_due(stop_faults, seconds, partial(until, seen)))
                     await Faults(seed, site, agents, seen).inject(stop_faults)
                     stop_jobs.set()
@@ -58,13 +60,13 @@ def _kinds_of_job(workload, agents, clients, approvers):
     ]
 
 
-async def _start_jobs(pause_s, make, send, stop):
+async def _start_jobs(pause, make, send, stop):
     room = asyncio.Semaphore(_MAX_OPEN_JOBS)
     async with asyncio.TaskGroup() as jobs:
         while not stop.is_set():
             await room.acquire()
             jobs.create_task(send(*make())).add_done_callback(lambda _: room.release())
-            await asyncio.sleep(pause_s)
+            await pause()
 
 
 async def _stop_when_due(stop, seconds, has_seen_enough):

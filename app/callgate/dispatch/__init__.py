@@ -1,4 +1,4 @@
-"""Running batches and their calls. Read `states.py` for the theory, then `runner.py` for the way of one call."""
+"""Running batches and their calls. Read `states.py` for the theory, then `steps.py` for the way of one call."""
 
 from callgate.dispatch.batch import Batch, Options
 from callgate.dispatch.dispatcher import Dispatcher

@@ -61,6 +61,13 @@ class Admission:
         is_queued = self.has_limits and self._queues.is_waited_for(self._limits)
         return has_slot and not (is_queued or self._breaker.is_open or self._breaker.paused_ms)
 
+    def try_acquire(self) -> bool:
+        """Whether `acquire` would have nothing to do, as for most calls."""
+        if self.has_limits or not (self.is_clear and self._reserve_memory()):
+            return False
+        self._breaker.refresh()
+        return True
+
     async def acquire(self, before_waiting: Callable[[], None] = lambda: None) -> None:
         """Wait for the slot and for room under the limits. Raises `Refused`, or `StartOver` if it is interrupted."""
         await self._wait_for_slot()
@@ -91,11 +98,12 @@ class Admission:
 
     async def confirm(self) -> None:
         """The last look, at fresh state. Raises `Refused` or `StartOver`."""
-        await self._breaker.wait_until_fresh()
+        if self._breaker.is_stale:
+            await self._breaker.wait_until_fresh()
         if self._breaker.paused_ms or (self._limit_permit and self._limit_permit.has_lapsed):
             raise StartOver
-        self._breaker_permit = BreakerPermit()
-        if not await self._breaker.admits(self._breaker_permit):
+        self._breaker_permit = self._breaker.permit()
+        if self._breaker.is_open and not await self._breaker.admits(self._breaker_permit):
             raise self._circuit_open()
 
     def begin_attempt(self) -> LimitPermit | None:

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from functools import partial
 
 from callgate import jsonio
+from callgate.dispatch.admission import StartOver
 from callgate.dispatch.context import BatchContext
 from callgate.dispatch.description import describe
 from callgate.dispatch.observer import CallInfo
@@ -56,16 +57,16 @@ class ApprovalStep:
     def allows_sending(self) -> bool:
         return self._claim is not None and self._claim.is_unbroken
 
-    async def reserve(self, status: CallStatus, before_waiting: Callable[[], None]) -> bool:
-        """True if the call may go on, and False if it must read its key and come again. Raises `Refused`."""
+    async def reserve(self, status: CallStatus, before_waiting: Callable[[], None]) -> None:
+        """Raises `Refused`, or `StartOver` if the call must read its key and come again."""
         if self._is_reserved:
-            return True
+            return
         claim = self._claim = self._claim or self._new_claim()
         with self._context.worker.store.signals.watch(claim.topic) as changed:
             found = await _ask(claim)
             self._is_reserved = isinstance(found, Reserved)
             if self._is_reserved:
-                return True
+                return
             before_waiting()
             match found:
                 case Approval(state="denied"):
@@ -77,7 +78,7 @@ class ApprovalStep:
                     await wait_for_event(changed, (lease_left_ms + 1) / 1000)
                 case TooManyPending():
                     raise Refused(Kind.RATE_LIMITED, _TOO_MANY)
-        return False
+        raise StartOver
 
     def release(self, *, may_have_run: bool) -> asyncio.Future[None] | None:
         """Spend the approval, or give it back if the call surely did not run."""

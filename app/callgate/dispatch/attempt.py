@@ -14,36 +14,17 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
 
-from callgate.backends.base import Attempt, Send, Withdrawn, crashed, failure
+from callgate.backends.base import Attempt, Withdrawn, crashed, failure
 from callgate.dispatch import retry
 from callgate.dispatch.aborts import WRITE_CUT_OFF
 from callgate.dispatch.context import WorkerContext
+from callgate.dispatch.plan import Plan
 from callgate.memory import Reservation
 from callgate.model import Kind, Outcome
-from callgate.registry import Tool
 from callgate.store import LimitPermit, Verdict
 
 _HELD_UP = "The worker was held up just before it sent the call, which was not run. Send it again."
-
-
-class TimeLimits(NamedTuple):
-    """Milliseconds from an attempt's start."""
-
-    timeout_ms: int
-    """When the call stops waiting."""
-    hang_up_ms: int
-    """When the gateway stops waiting. 0 if that is as soon as the call does."""
-    takes_late_answer: bool
-
-
-def time_limits(tool: Tool, timeout_ms: int, *, holds_limits: bool) -> TimeLimits:
-    """`timeout_ms` is the call's own, which may be shorter than its tool's."""
-    late_answer_ms = tool.policy.late_answer_ms if tool.is_write or (tool.keeps_doubt and tool.policy.job) else 0
-    for_late_answer = timeout_ms + late_answer_ms if late_answer_ms else 0
-    for_limits = max(timeout_ms, tool.policy.timeout_ms) if holds_limits else 0
-    return TimeLimits(timeout_ms, max(for_late_answer, for_limits), takes_late_answer=late_answer_ms > 0)
 
 
 class RunningAttempt:
@@ -55,7 +36,7 @@ class RunningAttempt:
     def __init__(
         self,
         attempt: Attempt,
-        limits: TimeLimits,
+        plan: Plan,
         permit: LimitPermit | None,
         memory: Reservation,
         worker: WorkerContext,
@@ -67,7 +48,8 @@ class RunningAttempt:
         self.client = attempt.client
         self.has_hung_up = False
         self._attempt = attempt
-        self._limits = limits
+        self._plan = plan
+        self._timeout_ms = plan.timeout_ms  # the call's own, which may be shorter than its tool's
         self._permit = permit
         self._memory = memory
         self._room: asyncio.Future[None] | None = None  # set while the answer waits for memory
@@ -77,16 +59,17 @@ class RunningAttempt:
         self._on_late_answer = on_late_answer
         self._outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
         self._began = worker.clock.now()
-        self._timer = worker.clock.call_later(limits.timeout_ms / 1000, self._time_out)
+        self._timer = worker.clock.call_later(self._timeout_ms / 1000, self._time_out)
         self._is_sent = self._is_withdrawn = self._is_in_background = False
 
-    def start(self, send: Send) -> asyncio.Future[Outcome]:
+    def start(self) -> asyncio.Future[Outcome]:
         """The backend's outcome, or the timeout's."""
-        attempt = self._attempt
+        attempt, send = self._attempt, self._plan.send
+        assert send is not None
         attempt.mark_sent, attempt.make_room = self._mark_sent, self._make_room
         attempt.note_answer = self._memory.set_to
         try:
-            self._work = asyncio.ensure_future(send(self._attempt))
+            self._work = asyncio.ensure_future(send(attempt))
         except Exception as error:
             self._work = asyncio.get_running_loop().create_future()
             self._work.set_exception(error)
@@ -121,6 +104,19 @@ class RunningAttempt:
             self._outcome.set_result(Outcome(error=WRITE_CUT_OFF))
         self._worker.load.check_idle()
 
+    @property
+    def _late_answer_ms(self) -> int:
+        tool = self._plan.tool
+        assert tool is not None
+        return tool.policy.late_answer_ms if tool.is_write or (tool.keeps_doubt and tool.policy.job) else 0
+
+    @property
+    def _hang_up_ms(self) -> int:
+        """When the gateway stops waiting, from the attempt's start. 0 if that is as soon as the call does."""
+        for_late_answer = self._timeout_ms + self._late_answer_ms if self._late_answer_ms else 0
+        for_limits = max(self._timeout_ms, self._attempt.policy.timeout_ms) if self._permit else 0
+        return max(for_late_answer, for_limits)
+
     def _mark_sent(self) -> None:
         if self._is_sent:
             return
@@ -151,13 +147,13 @@ class RunningAttempt:
         if self._outcome.done():
             self._go_on_alone()
         else:
-            left_s = self._began + self._limits.timeout_ms / 1000 - now
+            left_s = self._began + self._timeout_ms / 1000 - now
             self._timer = self._worker.clock.call_later(max(0, left_s), self._time_out)
 
     def _time_out(self) -> None:
         if self._work.done():  # the answer came in the same turn of the loop
             return
-        timeout_ms = self._limits.timeout_ms
+        timeout_ms = self._timeout_ms
         if self._is_sent:
             outcome = failure(Kind.TIMEOUT, f"The tool gave no answer within {timeout_ms} ms.", may_have_run=True)
         else:
@@ -177,9 +173,9 @@ class RunningAttempt:
             return
         self.detach()
         self._timer.cancel()
-        if self._room and self._limits.hang_up_ms:
+        if self._room and self._hang_up_ms:
             return  # until `_resume`
-        if (left_s := self._began + self._limits.hang_up_ms / 1000 - self._worker.clock.now()) > 0:
+        if (left_s := self._began + self._hang_up_ms / 1000 - self._worker.clock.now()) > 0:
             self._timer = self._worker.clock.call_later(left_s, self.hang_up)
         else:
             self.hang_up()
@@ -191,7 +187,7 @@ class RunningAttempt:
         if not self._outcome.done():
             self.verdict = Verdict.NONE if self._is_withdrawn else retry.verdict(outcome.error)
             self._outcome.set_result(outcome)
-        elif self._limits.takes_late_answer and not self.has_hung_up:
+        elif self._late_answer_ms and not self.has_hung_up:
             self._on_late_answer(outcome)
         if self._room:
             self._room.cancel()

@@ -11,6 +11,7 @@ from callgate import jsonio
 from callgate.clock import Timer
 from callgate.dispatch import aborts
 from callgate.dispatch.aborts import AbortReason
+from callgate.dispatch.call import OpenCall
 from callgate.dispatch.context import BatchContext, WorkerContext
 from callgate.dispatch.events import EventPublisher, ProgressEvents
 from callgate.dispatch.held import HeldCalls
@@ -151,12 +152,12 @@ class Batch:
     def _take(self, planned: dict[Step, Plan], ready: list[Step]) -> None:
         runners = [CallRunner(plan, step, self._context, self._answered) for step, plan in planned.items()]
         self._runners.update(zip(planned, runners, strict=True))
-        self._retention.add_calls(runners)
+        self._retention.add_calls(calls := [runner.call for runner in runners])
         self._worker.load.add(self._client, len(runners))
         if self._log:
             self._log.add_calls((plan.call, plan.key_digest) for plan in planned.values())
             self._publisher.flush()
-        self._context.observers.calls_added([runner.info for runner in runners])
+        self._context.observers.calls_added([call.info for call in calls])
         if self.aborted.done():
             for runner in runners:
                 runner.abort(self.aborted.result())
@@ -170,7 +171,7 @@ class Batch:
             for step in steps:
                 self._runners[step].start()
 
-    def _answered(self, runner: CallRunner, result: Result, key_change: asyncio.Future[None] | None) -> None:
+    def _answered(self, call: OpenCall, result: Result, key_change: asyncio.Future[None] | None) -> None:
         result.outcome = self._size_limit.apply(result.outcome)
         ok = not result.outcome.error
         if not self._options.listed:
@@ -183,15 +184,15 @@ class Batch:
             Event("result", result.encode(), answers=result.call.index, ok=ok),
             after=key_change,
             stand_in=stand_in_for(result),
-            is_only_record=runner.info.is_write and not result.key_digest,
+            is_only_record=call.info.is_write and not result.key_digest,
         )
-        self._context.observers.call_answered(runner.info, Answer.of(result))
+        self._context.observers.call_answered(call.info, Answer.of(result))
         if ok:
-            self._retention.call_succeeded(runner, result.outcome)
+            self._retention.call_succeeded(call, result.outcome)
         elif is_left_for_another_worker(result):
             self._has_left_job = True
-        held_by = self._context.held.call_answered(runner.key, result.outcome.error)
-        self._start(self._order.answered(runner.step, ok=ok, held_by=held_by))
+        held_by = self._context.held.call_answered(call.key, result.outcome.error)
+        self._start(self._order.answered(call.step, ok=ok, held_by=held_by))
         self._end_if_answered()
 
     def _end_if_answered(self) -> None:

@@ -15,15 +15,12 @@ import asyncio
 import contextlib
 from dataclasses import replace
 
-from callgate.dispatch.context import BatchContext
-from callgate.dispatch.keys import CallKey, StoredKey
-from callgate.dispatch.observer import CallInfo
-from callgate.dispatch.order import Step
+from callgate.dispatch.call import OpenCall
+from callgate.dispatch.keys import StoredKey
 from callgate.dispatch.plan import Plan
 from callgate.dispatch.progress import CallProgress, shown_message
 from callgate.dispatch.semaphore import AttemptBudget, BatchSemaphore
-from callgate.dispatch.states import CallStatus
-from callgate.dispatch.verify import NewRunner, run_beside
+from callgate.dispatch.states import CallState, CallStatus
 from callgate.model import Call, Caller, Error, Job, JobState, Kind, Outcome, Progress, Refused, Result
 from callgate.store import JobTurns, Store
 from callgate.tasks import wait_for_event
@@ -68,31 +65,34 @@ class JobKey(StoredKey):
         return self._claim.job_turns(handle)
 
 
-class JobFollower:
+async def follow_job(call: OpenCall, outcome: Outcome) -> Outcome:
+    """Poll a job that is running, unless the call was aborted while it submitted it. A resend then does."""
+    job = outcome.job
+    if not (job and job.is_running and call.tool.policy.job) or call.status.is_answered:
+        return outcome
+    call.status.move_to(CallState.POLLING)
+    call.attempt = None
+    call.leave_approval()
+    follower = _JobFollower(job, call)
+    call.conclude_job = follower.conclude
+    return await follower.follow(call.progress, is_resumed=call.is_replay)
+
+
+class _JobFollower:
     """Follows the job of one call."""
 
-    def __init__(
-        self,
-        job: Job,
-        plan: Plan,
-        step: Step,
-        info: CallInfo,
-        key: CallKey,
-        context: BatchContext,
-        new_runner: NewRunner,
-    ) -> None:
-        assert plan.tool is not None
-        assert plan.tool.policy.job is not None
+    def __init__(self, job: Job, call: OpenCall) -> None:
+        assert call.tool.policy.job is not None
         self._job = job
-        self._plan = plan
-        self._tool = plan.tool
-        self._policy = plan.tool.policy.job
-        self._step = step
-        self._info = info
-        self._key = key
+        self._plan = call.plan
+        self._step = call.step
+        self._tool = call.tool
+        self._policy = call.tool.policy.job
+        self._info = call.info
+        self._key = key = call.key
+        self._context = call.context
+        self._run_beside = call.run_beside
         self._turns = key.turns(job.handle) if isinstance(key, JobKey) else JobTurns()
-        self._context = context
-        self._new_runner = new_runner
         self._polls = 0
         self._has_own_figure = False  # whether the backend has ever said how far the job is
         self._last_fault: Error | None = None
@@ -158,8 +158,7 @@ class JobFollower:
         send = self._tool.prepare_poll(self._job.handle, context.caller.context)
         call = Call(plan.call.id, plan.call.index, tool.name, timeout_ms=plan.call.timeout_ms)
         semaphore, observers = BatchSemaphore(1, AttemptBudget(None)), context.observers.for_tracing_only()
-        outcome = await run_beside(
-            self._new_runner,
+        outcome = await self._run_beside(
             Plan(call, tool, arguments=plan.arguments, send=send),
             self._step,
             replace(context, semaphore=semaphore, observers=observers, progress=None),

@@ -29,10 +29,6 @@ _FREE = Free()
 _LAPSED = "The worker that was running this write is gone, and nobody knows whether it ran. Check before repeating it."
 
 
-def open_key(plan: Plan, status: CallStatus, store: Store, caller: Caller, batch_id: str) -> "CallKey":
-    return StoredKey(plan, status, store, caller, batch_id) if plan.key_digest else CallKey()
-
-
 def store_is_down() -> Refused:
     message = "The gateway's store cannot be reached, so this write was not run. Try again shortly, with the same key."
     return Refused(Kind.TRANSIENT, message)
@@ -73,6 +69,9 @@ class CallKey:
         """The answer to a write that was recorded as timed out."""
 
     def keep_outcome(self, keep_ms: int) -> None: ...
+
+
+NO_KEY = CallKey()
 
 
 class StoredKey(CallKey):

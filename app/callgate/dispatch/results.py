@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from callgate.config.schema import Limits
+from callgate.dispatch.call import OpenCall
 from callgate.dispatch.references import ReferredResults
 from callgate.dispatch.retry import longest_call_ms
-from callgate.dispatch.runner import CallRunner
 from callgate.memory import LARGE_BYTES, Account, parsed_size
 from callgate.model import Error, Kind, Outcome, Result
 
@@ -50,26 +50,26 @@ class Retention:
         self._results = results
         self._account = account
         self._keep_ms: dict[str, int] = {}
-        self._kept: list[CallRunner] = []
+        self._kept: list[OpenCall] = []
 
-    def add_calls(self, runners: Sequence[CallRunner]) -> None:
+    def add_calls(self, calls: Sequence[OpenCall]) -> None:
         """Last call first, so that the time is passed along a chain of references."""
-        for runner in sorted((it for it in runners if it.plan.refers_to), key=lambda it: -it.step.rank):
-            if tool := runner.plan.tool:
-                outcome_ms = max(round(tool.policy.idempotency_ttl_s * 1000), self._keep_ms.get(runner.step.id, 0))
-                keep_ms = longest_call_ms(tool.policy, runner.plan.timeout_ms) + outcome_ms
-                for call_id in runner.plan.refers_to:
+        for call in sorted((it for it in calls if it.plan.refers_to), key=lambda it: -it.step.rank):
+            if tool := call.plan.tool:
+                outcome_ms = max(round(tool.policy.idempotency_ttl_s * 1000), self._keep_ms.get(call.step.id, 0))
+                keep_ms = longest_call_ms(tool.policy, call.plan.timeout_ms) + outcome_ms
+                for call_id in call.plan.refers_to:
                     self._keep_ms[call_id] = max(keep_ms, self._keep_ms.get(call_id, 0))
 
-    def call_succeeded(self, runner: CallRunner, outcome: Outcome) -> None:
-        if keep_ms := self._keep_ms.get(runner.step.id):
-            self._results.put(runner.step.id, outcome.result)
+    def call_succeeded(self, call: OpenCall, outcome: Outcome) -> None:
+        if keep_ms := self._keep_ms.get(call.step.id):
+            self._results.put(call.step.id, outcome.result)
             self._account.add(parsed_size(outcome.result))
-            self._kept.append(runner)
-            runner.key.keep_outcome(keep_ms)
+            self._kept.append(call)
+            call.key.keep_outcome(keep_ms)
 
     def batch_ended(self) -> None:
         """Count again from now, as the referring calls may have waited long for their turn."""
         while self._kept:
-            runner = self._kept.pop()
-            runner.key.keep_outcome(self._keep_ms[runner.step.id])
+            call = self._kept.pop()
+            call.key.keep_outcome(self._keep_ms[call.step.id])

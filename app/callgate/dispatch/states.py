@@ -10,7 +10,7 @@ Three questions come up whenever a call ends, and a wrong answer to any of them 
 3. What becomes of the call's idempotency key?
 
 A call can end at any `await`, so the answers must not depend on where its code happens to be. They are functions of
-the `CallStatus` here, and `runner.py` moves that status before each wait.
+the `CallStatus` here, and each step (`steps.py`) moves that status before each wait.
 
 The states
 ----------
@@ -67,14 +67,14 @@ An attempt can outlive its call: it keeps its limits until the backend is done, 
 get a late answer. The call is ANSWERED by then, and `attempt.py` has those rules.
 """
 
-from enum import Enum, auto
+from enum import Enum, IntEnum, auto
 
 
-class CallState(Enum):
+class CallState(IntEnum):
     BLOCKED = auto()
     """Waiting for other calls of its batch."""
     READY = auto()
-    """Its turn has come, and it is looking at its key."""
+    """Its turn has come, and it is looking at its key or getting its approval. It holds nothing while it waits."""
     WAITING_FOR_DUPLICATE = auto()
     """Another call has its key. It holds nothing."""
     ADMITTING = auto()
@@ -154,7 +154,7 @@ class CallStatus:
 
     @property
     def may_have_run(self) -> bool:
-        return self._own_attempt_may_have_run or self.met_another_run or self.state is CallState.POLLING
+        return self.own_attempt_may_have_run or self.met_another_run or self.state is CallState.POLLING
 
     @property
     def abort_action(self) -> AbortAction:
@@ -165,9 +165,9 @@ class CallStatus:
     @property
     def key_action(self) -> KeyAction:
         """What to do with the key if the call ends now."""
-        must_not_run_again = self._has_succeeded or (self._is_write and self._own_attempt_may_have_run)
+        must_not_run_again = self._has_succeeded or (self._is_write and self.own_attempt_may_have_run)
         return KeyAction.RECORD if must_not_run_again or self.state is CallState.POLLING else KeyAction.RELEASE
 
     @property
-    def _own_attempt_may_have_run(self) -> bool:
+    def own_attempt_may_have_run(self) -> bool:
         return self._may_have_acted or self.state in (CallState.SENT, CallState.DETACHED)

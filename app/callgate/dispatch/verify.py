@@ -10,45 +10,21 @@ enough after the attempt ended, which the read measures by Redis's clock.
 import asyncio
 import contextlib
 import copy
-from collections.abc import Callable
 from dataclasses import replace
 from enum import Enum, auto
-from typing import Any, Protocol
 
 from callgate import jsonio
-from callgate.dispatch import aborts
-from callgate.dispatch.context import BatchContext
+from callgate.dispatch.call import OpenCall
 from callgate.dispatch.keys import CallKey
-from callgate.dispatch.observer import CallInfo, LookupVerdict
-from callgate.dispatch.order import Step
+from callgate.dispatch.observer import LookupVerdict
 from callgate.dispatch.plan import Plan
-from callgate.model import Call, Kind, Outcome, Refused, Result
+from callgate.dispatch.states import CallState, CallStatus, KeyAction
+from callgate.dispatch.steps import open_key, take_steps
+from callgate.model import Call, JobState, Kind, Outcome, Refused
 from callgate.registry import Tool
 from callgate.store import KeyRecord, Resolution, StoreError
 
 _BY_LOOKUP = {"by": "verify"}
-
-
-class Runner(Protocol):
-    """A lookup is a call like any other, and takes the same way."""
-
-    def start(self) -> None: ...
-
-    def abort(self, reason: aborts.AbortReason) -> None: ...
-
-
-NewRunner = Callable[[Plan, Step, BatchContext, Callable[[Any, Result, Any], None]], Runner]
-
-
-async def run_beside(new_runner: NewRunner, plan: Plan, step: Step, context: BatchContext) -> Outcome:
-    """Run a read that a call makes for its own purposes, and that its batch knows nothing of."""
-    answer: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
-    runner = new_runner(plan, step, context, lambda _, result, __: answer.set_result(result.outcome))
-    runner.start()
-    try:
-        return await asyncio.shield(answer)
-    finally:
-        runner.abort(aborts.CANCELLED)  # if the call that wanted it was aborted meanwhile
 
 
 class NextStep(Enum):
@@ -56,22 +32,78 @@ class NextStep(Enum):
     """The doubt is gone, and the call is to take its way again: to run, or to meet whoever does."""
 
 
-class Verifier:
-    """Verifies the write of one call."""
+async def take_steps_and_verify(call: OpenCall) -> Outcome:
+    """The call's steps, and a lookup if they end in doubt. If that frees the key, both are taken a second time."""
+    for may_start_over in True, False:
+        try:
+            outcome = await take_steps(call)
+        except Refused as refused:
+            outcome = Outcome(error=refused.error)
+        if not _is_in_doubt(call, outcome):
+            break
+        if isinstance(verified := await _verify(call, outcome, may_start_over), Outcome):
+            return verified
+        _become_a_resend(call)
+    return outcome
 
-    def __init__(self, plan: Plan, step: Step, info: CallInfo, context: BatchContext, new_runner: NewRunner) -> None:
-        assert plan.tool is not None
-        assert plan.tool.verification is not None
-        assert plan.key_digest is not None
-        self._plan = plan
-        self._tool = plan.tool
-        self._rule = plan.tool.verification
-        self._digest = plan.key_digest
-        self._step = step
-        self._info = info
-        self._context = context
-        self._keys = context.worker.store.keys
-        self._new_runner = new_runner
+
+def _is_in_doubt(call: OpenCall, outcome: Outcome) -> bool:
+    """Whether the key is uncertain, by this call's attempt or as it was found, and a caller still waits."""
+    if not (outcome.error and call.is_prepared and call.plan.key_digest) or call.status.is_answered:
+        return False
+    if call.conclude_job or (outcome.job and outcome.job.state is not JobState.LOST):
+        return False
+    was_found_so = call.is_replay or outcome.error.kind is Kind.OUTCOME_UNKNOWN
+    return was_found_so or call.status.key_action is KeyAction.RECORD
+
+
+async def _verify(call: OpenCall, doubt: Outcome, may_start_over: bool) -> Outcome | NextStep:
+    is_own_doubt = call.status.key_action is KeyAction.RECORD
+    if is_own_doubt and not await _record_doubt(call, doubt):
+        return doubt
+    was_replay, call.is_replay = call.is_replay, False  # an abort during the lookup is no replay
+    found = await _Verifier(call).verify(call.key, is_own_doubt=is_own_doubt, may_start_over=may_start_over)
+    if found is not NextStep.START_OVER:
+        call.is_replay = not is_own_doubt if found else was_replay
+    return found or doubt
+
+
+async def _record_doubt(call: OpenCall, outcome: Outcome) -> bool:
+    """Before the lookup, so that the doubt survives this worker. Returns whether the store has it."""
+    stored = call.leave_key(call.result(outcome).outcome)
+    call.leave_approval()
+    _become_a_resend(call)
+    assert stored is not None
+    try:
+        await asyncio.shield(stored)
+    except StoreError:
+        return False
+    return True
+
+
+def _become_a_resend(call: OpenCall) -> None:
+    """From here on, the call stands to its key as a later one would: it holds nothing, and has met another run."""
+    call.admission.release()
+    call.admission.start_over()
+    call.status = CallStatus(is_write=True)
+    call.status.move_to(CallState.READY)
+    call.status.met_another_run = True
+    open_key(call)
+
+
+class _Verifier:
+    """Looks up the write of one call, and stores the verdict."""
+
+    def __init__(self, call: OpenCall) -> None:
+        assert call.tool.verification is not None
+        assert call.plan.key_digest is not None
+        self._call = call
+        self._plan = call.plan
+        self._tool = call.tool
+        self._rule = call.tool.verification
+        self._digest = call.plan.key_digest
+        self._context = call.context
+        self._keys = call.context.worker.store.keys
 
     async def verify(self, key: CallKey, *, is_own_doubt: bool, may_start_over: bool) -> Outcome | NextStep | None:
         """The write's success, or the advice to start over, or None if the doubt remains.
@@ -106,7 +138,7 @@ class Verifier:
         elif may_free and ended_ms_ago >= self._rule.absent_after_ms and self._rule.is_absent(result):
             verdict = "absent"
             await self._keys.resolve(record, Resolution(None, _BY_LOOKUP, is_verified=True))
-        self._context.observers.write_looked_up(self._info, verdict, outcome.error)
+        self._context.observers.write_looked_up(self._call.info, verdict, outcome.error)
         return verdict
 
     async def _look_up(self, *, is_write_running: bool) -> Outcome:
@@ -116,7 +148,7 @@ class Verifier:
             return Outcome(error=refused.error)
         semaphore, observers = self._context.semaphore.for_lookups(), self._context.worker.observers
         context = replace(self._context, semaphore=semaphore, observers=observers, progress=None)  # it sends no events
-        return await run_beside(self._new_runner, plan, self._step, context)
+        return await self._call.run_beside(plan, self._call.step, context)
 
     def _plan_lookup(self, is_write_running: bool) -> Plan:
         """It has no key, so it is never answered with an earlier result. Raises `Refused`."""

@@ -1,0 +1,127 @@
+"""The steps from the last check before an attempt to the end of the last retry."""
+
+import asyncio
+import secrets
+from dataclasses import replace
+from functools import partial
+
+from callgate.backends.base import Attempt
+from callgate.dispatch import retry
+from callgate.dispatch.admission import StartOver
+from callgate.dispatch.attempt import RunningAttempt
+from callgate.dispatch.call import OpenCall
+from callgate.dispatch.keys import CallKey
+from callgate.dispatch.states import CallState
+from callgate.model import Error, Kind, Outcome, Refused
+from callgate.store import BatchLog
+from callgate.tasks import spawn
+
+_MAX_MESSAGE_CHARS = 4000
+_CLAIM_LAPSED = "The worker was held up for longer than its claim on this write, which was not run. Send it again."
+
+
+async def confirm(call: OpenCall) -> None:
+    """The worker may have been paused at any `await` so far, so check that all the call was granted still holds."""
+    if (log := call.context.log) and log.has_lapsed:
+        # In a task of its own: finding the batch cancelled or finalized aborts this one.
+        await asyncio.shield(spawn(log.save()))
+    await call.admission.confirm()
+    if not call.allows_sending:
+        raise Refused(Kind.TRANSIENT, _CLAIM_LAPSED)
+
+
+async def attempt_with_retries(call: OpenCall) -> Outcome:
+    """For a call that is admitted and confirmed."""
+    backend_key = call.plan.key_digest
+    if not backend_key and call.tool.policy.backend_dedupes:  # its backend needs the same key on each attempt
+        backend_key = secrets.token_hex(32)
+    while True:
+        outcome = _end_attempt(call, await _start_attempt(call, backend_key))
+        if not outcome.error or (pause_ms := _pause_before_retry(call, outcome.error)) is None:
+            return outcome
+        call.status.move_to(CallState.BACKING_OFF)
+        call.context.observers.retry_planned(call.info, len(call.attempts_ms), outcome.error, pause_ms)
+        await call.context.worker.clock.sleep(pause_ms / 1000)
+        try:
+            await _admit_retry(call)
+        except Refused:
+            return outcome  # the backend's own error says more than the reason for not trying again
+
+
+def _start_attempt(call: OpenCall, backend_key: str | None) -> asyncio.Future[Outcome]:
+    context, log, number = call.context, call.context.log, len(call.attempts_ms) + 1
+    call.status.move_to(CallState.STARTING)
+    call.attempts_ms.append([now_ms := context.elapsed_ms()])
+    context.observers.attempt_started(call.info, number, now_ms, call.ready_ms or 0, call.step.waited_for)
+    trace = context.observers.trace_of_call(call.info)
+    terms = Attempt(number, call.tool.policy, backend_key, trace, context.caller.client.name)
+    if call.progress:
+        terms.report_progress = call.progress.report
+    call.attempt = RunningAttempt(
+        terms,
+        call.plan,
+        call.admission.begin_attempt(),
+        call.admission.hand_over_memory(),
+        context.worker,
+        partial(_mark_sent, call, log if log and not log.has_lapsed else None),
+        partial(_record_late_answer, call, call.key),
+    )
+    return call.attempt.start()
+
+
+def _mark_sent(call: OpenCall, live_log: BatchLog | None) -> bool:
+    """The last check, just before the first byte. Connecting may have taken long, and the worker been paused.
+
+    `live_log` is the batch's, if its lease was live when the attempt began. Without Redis, a call goes on regardless.
+    """
+    if call.status.state is not CallState.STARTING or (live_log and live_log.has_lapsed) or not call.allows_sending:
+        return False
+    call.status.move_to(CallState.SENT)
+    return True
+
+
+def _end_attempt(call: OpenCall, outcome: Outcome) -> Outcome:
+    assert call.attempt is not None
+    context, error, pause_ms = call.context, outcome.error, 0
+    call.attempts_ms[-1].append(context.elapsed_ms())
+    context.caller.account.budget.note_result(call.tool.name, outcome.size)
+    if error:
+        outcome, pause_ms = _scrubbed(call, outcome), retry.tool_pause_ms(error, call.tool.policy)
+    call.status.end_attempt(succeeded=not error or bool(outcome.job), may_have_run=not error or error.may_have_run)
+    call.admission.end_attempt(call.attempt.verdict, pause_ms, partial(context.observers.breaker_changed, call.info))
+    return outcome
+
+
+def _pause_before_retry(call: OpenCall, error: Error) -> int | None:
+    if call.status.is_answered or call.context.semaphore.budget.left == 0:
+        return None
+    tool, chance = call.tool, call.context.worker.clock.random()
+    return retry.pause_ms(error, len(call.attempts_ms), tool.policy, is_write=tool.is_write, chance=chance)
+
+
+async def _admit_retry(call: OpenCall) -> None:
+    """Unlike the first attempt, a retry keeps the key while it waits."""
+    call.status.move_to(CallState.ADMITTING)
+    call.admission.start_over()
+    while True:
+        try:
+            call.admission.enqueue()
+            await call.admission.acquire()
+            return await confirm(call)
+        except StartOver:
+            call.admission.release()
+
+
+def _record_late_answer(call: OpenCall, key: CallKey, outcome: Outcome) -> None:
+    """`key` is the one that the attempt was made under. After a `verify`, the call has opened its key anew."""
+    key.record_late_answer(_scrubbed(call, outcome))
+    call.context.observers.late_answer(call.info, outcome.error)
+
+
+def _scrubbed(call: OpenCall, outcome: Outcome) -> Outcome:
+    """A backend's error without the configuration's secrets and the call's redacted values."""
+    if outcome.error and (redaction := call.plan.redaction()):
+        outcome = redaction.scrub_failure(outcome)
+    if not (error := outcome.error):
+        return outcome
+    return replace(outcome, error=replace(error, message=call.context.scrub(error.message)[:_MAX_MESSAGE_CHARS]))
