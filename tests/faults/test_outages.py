@@ -7,11 +7,9 @@ import signal
 import pytest
 
 from callgate.model import Caller, Event
-from callgate.store import StoreError
 from callgate.store.batch_log import BatchLog
 from tests.faults.checks import NOT_RUN, cancel, fate, fates, recovered, stored
 from tests.support.gateways import call
-from tests.support.system import eventually
 
 TOOLS = {"read": {"read_only": True}, "write": {}, "edit": {"resource": "file"}, "scarce": {"max_concurrency": 2}}
 OUTAGES = {
@@ -153,14 +151,9 @@ async def test_what_is_refused_just_before_redis_is_back_does_not_wait_for_the_n
     store = gateway.parts.store
     log = BatchLog(store.context, "a" * 32, Caller(), lambda _: None)
     log.append(Event("done", b'{"succeeded":0}'))
-    tries = [late := asyncio.Future(), again := asyncio.Future()]
     with outage(redis, "down"):
         await log.save()
-        store.context.outcomes.write(lambda: tries.pop(0))
     await recovered(gateway)
 
     log.close()
-    late.set_exception(StoreError("down", sent=False))
-    again.set_result(1)
-    await eventually(lambda: not tries)
     assert await stored(gateway, "a" * 32)

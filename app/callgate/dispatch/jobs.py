@@ -98,12 +98,14 @@ class _JobFollower:
         self._last_fault: Error | None = None
         self._last_progress: Progress | None = None
         self._progress: CallProgress | None = None
+        self._polling: asyncio.Task[Outcome] | None = None
 
     async def follow(self, progress: CallProgress | None, *, is_resumed: bool) -> Outcome:
         """The job's outcome, or why the call has stopped waiting for it."""
         self._progress = progress
         self._context.observers.job_changed(self._info, "resumed" if is_resumed else "accepted")
-        polling = asyncio.create_task(self._poll_until_ended() if is_resumed else self._store_and_poll())
+        polls = self._poll_until_ended() if is_resumed else self._store_and_poll()
+        polling = self._polling = asyncio.create_task(polls)
         draining = asyncio.create_task(self._context.worker.draining.wait())
         try:
             limit_s = self._policy.timeout_ms / 1000
@@ -117,6 +119,8 @@ class _JobFollower:
 
     def conclude(self, outcome: Outcome) -> Outcome:
         """The call's answer, however its following has ended. An error that is not the job's own leaves it running."""
+        if self._polling:  # at once, or the end of a poll could mark the job as followed after the call has left it
+            self._polling.cancel()
         if outcome.job or not outcome.error:
             self._context.observers.job_changed(self._info, "failed" if outcome.error else "succeeded")
             return replace(outcome, job=outcome.job or Job(JobState.SUCCEEDED, self._job.handle))

@@ -210,8 +210,8 @@ class LimitPermit:
 
     def _release_in_redis(self, limits: Sequence[Limit]) -> None:
         if limits and self._may_be_in_redis:
-            run, arguments = self._context.pipeline.run, (self._token, *(limit.capacity for limit in limits))
-            self._context.events.write(lambda: run("limits_release", _keys(limits), *arguments, parse=ignore))
+            capacities = (limit.capacity for limit in limits)
+            self._context.events.run("limits_release", _keys(limits), self._token, *capacities)
 
     def _renew(self) -> None:
         # A renewal also adds a place that Redis does not have, so none may be sent before the permit is granted.

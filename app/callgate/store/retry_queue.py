@@ -4,14 +4,12 @@ import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import structlog
 
 from callgate.store.operation import SMALL_BYTES, NoRoom, Operation, StoreError, ignore
 from callgate.store.pipeline import RedisPipeline
-
-T = TypeVar("T")
 
 _MAX_BYTES = 256 * 1024 * 1024
 _MAX_OPTIONAL = 1000
@@ -61,21 +59,6 @@ class RetryQueue:
         self._pipeline.send(
             Operation(name, keys, arguments, on_end, reply, size, None, is_optional, is_vital, self._on_failure)
         )
-        return reply
-
-    def write(
-        self, send: Callable[[], asyncio.Future[T]], *, size: int = 0, is_vital: bool = False
-    ) -> asyncio.Future[T]:
-        """Like `run`, for a write that is made anew for each try. It costs a callback more."""
-
-        def answered(reply: asyncio.Future[T]) -> None:
-            error = None if reply.cancelled() else reply.exception()
-            if isinstance(error, StoreError) and error.is_transient:
-                retry = partial(self.write, send, size=size, is_vital=is_vital)
-                self.add(retry, error, recoveries, size, is_vital=is_vital)
-
-        recoveries, reply = self._pipeline.recoveries, send()
-        reply.add_done_callback(answered)
         return reply
 
     def add(
