@@ -67,6 +67,14 @@ BROKEN_COPIES = [
         new='"approved"',
     ),
     BrokenCopy(
+        "early-absent",
+        "A lookup calls a write absent too early",
+        checks.run_twice,
+        "dispatch/verify.py",
+        old="ended_ms_ago >= self._rule.absent_after_ms and ",
+        new="",
+    ),
+    BrokenCopy(
         "resubmitted-jobs",
         "A resend submits a running job again",
         checks.submitted_twice,

@@ -29,6 +29,8 @@ _VERIFIED_FAILURES = {500: 0.1, 502: 0.1}
 _JOB_FAILURES = {500: 0, 503: 0}
 """None with an error status, after which a resend may submit an `idempotent` job again."""
 _JOB_S = 0.2, 1.2
+_LOOKUP_LAGS_S = 0, 0.5, 0.5
+"""How long a write stays hidden from lookups, as on a replica that lags. Well within `absent_after_ms`."""
 _TIMEOUTS = {1.2: 0.02, 2.5: 0.003}
 """The share of attempts that take so many times the tool's timeout: in time for a late answer, and too late for it."""
 _TICK_S = 0.003
@@ -120,7 +122,7 @@ class _Backend:
             _FAILURES | {400: tool.refusals} | {VERIFIED: _VERIFIED_FAILURES, JOB: _JOB_FAILURES}.get(name, {}), 200
         )
         if name == VERIFIED and attempt.took_effect:
-            self._transfers.add(order)
+            asyncio.get_running_loop().call_later(self._chance.choice(_LOOKUP_LAGS_S), self._transfers.add, order)
         _report(["began", serial, dataclasses.asdict(attempt)])
         await asyncio.sleep(self._draw(_TIMEOUTS, 0) * tool.timeout_s or self._chance.uniform(*tool.work_s))
         _report(["ended", serial, time.monotonic()])
