@@ -136,16 +136,14 @@ def redis_share(rig, gateway, connections):
 
 
 async def round_trips(rig):
-    """Counts the replies that Redis gives between a call's request and its answer, on an otherwise idle gateway."""
-    replies_passed = 0
+    """Delays each reply of Redis by far more than a call takes, so that a call's time counts the trips that it waits for."""
+    delay_s = 0.03
 
     async def relay(source, target, *, is_from_redis):
-        nonlocal replies_passed
         with contextlib.suppress(OSError), contextlib.closing(target):
             while data := await source.read(65_536):
                 if is_from_redis:
-                    await asyncio.sleep(0.002)  # the answer overtakes a reply that it does not wait for
-                    replies_passed += b"\r\nmessage\r\n" not in data[:20]  # what is published is no reply
+                    await asyncio.sleep(delay_s)
                 target.write(data)
 
     async def serve(commands, gateway):
@@ -156,15 +154,14 @@ async def round_trips(rig):
             )
 
     async def trips_of(http, tool):
-        """The fewest of several calls, since the gateway's timers make trips of their own."""
         counts, call = [], {"id": "a", "name": tool, "arguments": {"order_id": "a", "cents": 900}}
         for _ in range(ROUNDS):
             await asyncio.sleep(0.1)  # for the last call's trips to end
-            before, batch = replies_passed, {"calls": [call | {"idempotency_key": secrets.token_hex(8)}]}
+            began, batch = time.monotonic(), {"calls": [call | {"idempotency_key": secrets.token_hex(8)}]}
             async with http.post("/v1/batches", json=batch, headers={"Accept": "application/json"}) as answer:
                 assert b'"status":"ok"' in await answer.read()
-            counts.append(replies_passed - before)
-        return min(counts)
+            counts.append((time.monotonic() - began) // delay_s)
+        return median(counts)
 
     proxy = await asyncio.start_server(serve, "127.0.0.1", 0)
     redis_url = f"redis://127.0.0.1:{proxy.sockets[0].getsockname()[1]}/0"
