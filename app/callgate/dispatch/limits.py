@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 from callgate import jsonio
 from callgate.config.policy import LimitedPolicy, Quota
+from callgate.config.template import context_value
 from callgate.dispatch.fairness import Tenant
-from callgate.model import Caller, Kind, Refused
+from callgate.model import Caller
 from callgate.registry import Tool
 from callgate.store import Limit, Limiter
 
@@ -60,11 +61,7 @@ def _limits_per_value(
 
 
 def _value_of(field: str, caller: Caller) -> str:
-    if field == "client":
-        return caller.client.name
-    if (name := field.removeprefix("context.")) not in caller.context:
-        raise Refused(Kind.SCHEMA, f"This tool needs {name!r} in the request's Callgate-Context header.")
-    return caller.context[name]
+    return caller.client.name if field == "client" else context_value(caller.context, field)
 
 
 def _limits(backend: str, name: str, label: str, quota: Quota, limiter: Limiter) -> Iterator[Limit]:
