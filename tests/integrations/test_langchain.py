@@ -225,3 +225,8 @@ async def test_the_example(demo, capsys):
 async def test_the_manual(demo, heading, cents):
     model = ScriptedModel(driver=SimpleNamespace(turns=[[PAY_OUT | {"args": {"cents": cents}}]]))
     await run_manual(heading, model, demo)
+
+
+async def test_the_readme(demo):
+    model = ScriptedModel(driver=SimpleNamespace(turns=[[PAY_OUT | {"args": {"cents": 500}}]]))
+    await run_manual("### Under your framework", model, demo, page="README.md")
