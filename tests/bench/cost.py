@@ -136,7 +136,7 @@ def redis_share(rig, gateway, connections):
 
 
 async def round_trips(rig):
-    """Delays each reply of Redis by far more than a call takes, so that a call's time counts the trips that it waits for."""
+    """Each reply of Redis is delayed by far more than a call takes, so a call's time counts its round trips."""
     delay_s = 0.03
 
     async def relay(source, target, *, is_from_redis):
