@@ -56,6 +56,25 @@ async def test_a_resent_turn_that_runs_out_of_time_during_its_upload_loses_no_ca
     assert [message["content"] for message in turn.messages[1:]] == [result.text for result in turn.results]
 
 
+async def test_a_batch_is_not_sent_again_after_a_cancel_that_failed(connect):
+    gateway = ScriptedGateway([ok(0)], [ok(0), ok(1), done()])
+
+    def restarted(request):
+        return httpx.Response(404) if request.url.path.endswith("/cancel") else gateway(request)
+
+    batch = await connect(http_settings={"transport": httpx.MockTransport(restarted)}).batch(CALLS)
+    with pytest.raises(callgate.RequestRefused):
+        await batch.cancel()
+    assert (fates(await batch.wait()), len(gateway.posts)) == (["ok", ("cancelled", True)], 1)
+
+
+async def test_a_batch_that_is_cancelled_before_it_has_started_is_not_sent():
+    gateway = ScriptedGateway()
+    async with callgate.AsyncClient(http=httpx.AsyncClient(transport=httpx.MockTransport(gateway))) as gate:
+        await (batch := gate.batch(CALLS)).cancel()
+        assert (fates(await batch.wait()), gateway.posts) == ([("cancelled", False)] * 2, [])
+
+
 async def test_a_cancel_that_crosses_a_resend_cancels_the_new_batch_too():
     gateway = ScriptedGateway([unknown(0), done(**LOST)], [failed(0, "cancelled"), done()])
     is_resending, is_cancelled = asyncio.Event(), asyncio.Event()

@@ -62,6 +62,8 @@ class BatchExchange(ResendingExchange):
             raise self._unreachable("this batch's stream was given up")
 
     def cancellation(self) -> Exchange:
+        """From now on the batch is not sent again, even if the gateway never hears of the cancel."""
+        self.is_cancelled = True
         return _Cancellation(self._gateway, self)
 
     def _post(self, options: Json) -> Json:
@@ -120,8 +122,6 @@ class _Cancellation(Exchange):
 
     def end(self, error: httpx.TransportError | None = None) -> None:
         super().end(error)
-        if self.is_over:
-            self._batch.is_cancelled = True
-            if self._batch.is_posting or self._batch.batch_id != self._batch_id:
-                self.is_over = False
-                self._try_again("the batch was being sent again, and that could not be cancelled")
+        if self.is_over and (self._batch.is_posting or self._batch.batch_id != self._batch_id):
+            self.is_over = False
+            self._try_again("the batch was being sent again, and that could not be cancelled")

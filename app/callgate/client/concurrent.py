@@ -138,8 +138,10 @@ class AsyncBatch:
         return await AsyncBatch(self._http, self._exchange.again(options))
 
     async def cancel(self) -> None:
+        cancellation = self._exchange.cancellation()
         await self._accepted()
-        await _finish(self._http, self._exchange.cancellation())
+        if self.id:
+            await _finish(self._http, cancellation)
 
     async def _accepted(self) -> Self:
         if not self.id:

@@ -31,7 +31,7 @@ class ResendingExchange(Exchange, ABC):
         self.batch_id = ""
         self.done: Json = {}
         self.is_cancelled = False
-        """Whether a cancel of the batch is known to be confirmed. It is then never sent again."""
+        """Whether anybody is known to have cancelled the batch. It is then never sent again."""
         self.is_posting = False
         """Whether a POST is under way whose batch has no id yet."""
         self._context = context
@@ -61,6 +61,7 @@ class ResendingExchange(Exchange, ABC):
         self.is_posting = True  # set first, so that a cancel from another thread either stops this POST or sees it
         if self.is_cancelled:
             self.is_posting = False
+            self._tries = self._tries or [Try(was_sent_whole=False)]  # no worker was reached, so nothing has run
             self._end_as_cancelled()
             return None
         self._tries.append(Try())
