@@ -1,11 +1,12 @@
 import asyncio
+import copy
 import inspect
 import itertools
 from types import SimpleNamespace
 
 import pytest
 from langchain.agents import create_agent
-from langchain.agents.middleware import HumanInTheLoopMiddleware, ToolCallLimitMiddleware
+from langchain.agents.middleware import HumanInTheLoopMiddleware, ToolCallLimitMiddleware, wrap_tool_call
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, ToolMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
@@ -122,6 +123,20 @@ class LangChainContract(Contract):
         await driver(gate, [call("call_0", "reserve")], [call("call_0", "reserve")]).run()
         assert backend.count() == 2
 
+    async def test_calls_that_share_an_id_keep_their_keys_over_a_pause(self, driver, gate, gateway, backend):
+        turn = [
+            call("x", "reserve"),
+            call("x", "refund", cents=50_000),
+            *(call("x", "send_mail", tag=it) for it in "ab"),
+        ]
+        agent = driver(gate, turn)
+        graph, run = await agent.build(), await agent.run()
+        await decide(gate, gateway, approve=True)
+        await run.resume()
+        history = [it async for it in graph.aget_state_history(run.config) if len(it.values["messages"]) == 2]
+        assert not (await agent.invoke(None, history[-1].config)).paused
+        assert sorted(backend.tags) == ["a", "b", "x", "x"]
+
     async def test_a_replay_from_any_checkpoint_after_the_model_writes_nothing(self, driver, gate, backend):
         agent = driver(gate, [call("a", "reserve")])
         graph, run = await agent.build(), await agent.run()
@@ -139,6 +154,16 @@ class LangChainContract(Contract):
         await asyncio.wait([running])
         backend.release()
         assert (await agent.invoke(None, config)).seen["a"] == Seen('{"tag":"a","n":1}', False)
+
+    async def test_giving_up_does_not_deny_a_write_that_a_lost_resume_has_run(self, driver, gate, gateway, backend):
+        agent = driver(gate, BIG_REFUND)
+        run = await agent.run()
+        await decide(gate, gateway, approve=True)
+        stored = copy.deepcopy((agent.saver.storage, agent.saver.writes, agent.saver.blobs))
+        seen = (await run.resume()).seen
+        agent.saver.storage, agent.saver.writes, agent.saver.blobs = stored
+        assert (await run.resume("refund")).seen == seen
+        assert backend.tags == ["read", "refund", "mail"]
 
     async def test_resuming_before_the_decision_pauses_again(self, driver, gate, gateway, backend):
         first = await driver(gate, BIG_REFUND).run()
@@ -190,6 +215,17 @@ class TestMiddleware(LangChainContract):
         await AgentDriver(gate, [call("a", "reserve"), call("b", "reserve")], middleware=[limit]).run()
         assert backend.tags == ["a"]
 
+    async def test_a_blocked_call_fails_its_followers_when_it_shares_its_id(self, gate, backend):
+        @wrap_tool_call
+        async def block(request, handler):
+            if request.tool_call["args"]["tag"] == "blocked":
+                return ToolMessage("No.", tool_call_id="x", status="error")
+            return await handler(request)
+
+        turn = [call("x", "reserve", tag="blocked"), call("x", "reserve"), call("mail", "send_mail")]
+        await AgentDriver(gate, turn, middleware=[block]).run()
+        assert backend.tags == ["x"]
+
     async def test_a_turn_that_ends_the_run_is_still_sent(self, gate, backend):
         answer = {"title": "answer", "type": "object", "properties": {}}
         script = SimpleNamespace(turns=[[call("a", "reserve"), {"id": "end", "name": "answer", "args": {}}]])
@@ -204,6 +240,8 @@ class TestMiddleware(LangChainContract):
         await agent.invoke({"messages": [("user", "Never mind.")]}, run.config)
         assert agent.seen["refund"].is_error
         assert backend.tags == ["read"]
+        messages = (await (await agent.build()).aget_state(run.config)).values["messages"]
+        assert [it.type for it in messages] == ["human", "ai", "tool", "tool", "tool", "human", "ai"]
 
 
 class TestNode(LangChainContract):

@@ -6,6 +6,7 @@ the gateway. It returns a placeholder that records the arguments that reached it
 placeholders as one batch and replaces them with the results.
 """
 
+from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import asdict, replace
 from typing import Any, Unpack, overload
@@ -22,7 +23,7 @@ from langgraph.types import Command, interrupt
 
 from callgate.client import AsyncClient, Client
 from callgate.client.results import Json
-from callgate.integrations.toolbox import Call, Options, Reply, Toolbox
+from callgate.integrations.toolbox import Call, Options, Reply, Toolbox, with_unique_ids
 
 __all__ = ["CallgateMiddleware", "CallgateNode", "callgate_middleware", "callgate_node"]
 
@@ -62,19 +63,19 @@ class CallgateMiddleware(AgentMiddleware[AgentState[Any], Any, Any]):
 
     def before_agent(self, state: AgentState[Any], runtime: Runtime[Any]) -> Json | None:
         """A thread that is given new input, and is not resumed, must not run the calls at which it stopped."""
-        return _replace([(message, _ABANDONED) for message in self._placeholders(state["messages"])])
+        return _replace(state["messages"], [(it, _ABANDONED) for it in self._placeholders(state["messages"])])
 
     def before_model(self, state: AgentState[Any], runtime: Runtime[Any]) -> Json | None:
         if not (placeholders := self._placeholders(state["messages"])):
             return None
         replies = self._turn(state["messages"], placeholders).run()
-        return _replace(list(zip(placeholders, replies, strict=True)))
+        return _replace(state["messages"], list(zip(placeholders, replies, strict=True)))
 
     async def abefore_model(self, state: AgentState[Any], runtime: Runtime[Any]) -> Json | None:
         if not (placeholders := self._placeholders(state["messages"])):
             return None
         replies = await self._turn(state["messages"], placeholders).arun()
-        return _replace(list(zip(placeholders, replies, strict=True)))
+        return _replace(state["messages"], list(zip(placeholders, replies, strict=True)))
 
     # A turn can also end the run, with a structured response or a tool that has `return_direct`.
     after_agent = before_model
@@ -163,25 +164,30 @@ class _Turn:
         return [self._replies[index] for index in range(len(self.calls))]
 
     def _next_batch(self) -> dict[int, Call]:
-        """What is to be sent, by index in `calls`. Refused calls follow, under negative numbers."""
+        """What is to be sent, by index in `calls`. Refused calls follow, under negative numbers.
+
+        Calls that are given up are sent as skipped. If a resume that was lost has run them, that gives their outcomes.
+        """
         waiting = [(self.calls[index], reply) for index, reply in self._replies.items() if reply.is_waiting]
-        if not self.calls or (self._replies and not (waiting and _pause(waiting))):
+        if not self.calls or (self._replies and not waiting):
             return {}
+        is_given_up = bool(waiting) and not _pause(waiting)
         batch = {}
-        for index, call in enumerate(self.calls):
+        for index, call in enumerate(with_unique_ids(self.calls)):
             reply = self._replies.get(index)
             if reply is None or reply.is_error:
-                batch[index] = replace(call, skip=not (reply is None or reply.is_waiting))
-        let_through = {(call.id, call.name) for call in self.calls}
+                batch[index] = replace(call, skip=is_given_up or not (reply is None or reply.is_waiting))
         asked = [*self._message.tool_calls, *self._message.invalid_tool_calls]
-        for index, (id, name) in enumerate((call["id"] or "", call["name"] or "") for call in asked):
-            if name in self._toolbox.tools and (id, name) not in let_through:
+        refused = Counter((call["id"] or "", call["name"] or "") for call in asked)
+        refused -= Counter((call.id, call.name) for call in self.calls)
+        for index, (id, name) in enumerate(refused):
+            if name in self._toolbox.tools:
                 batch[~index] = Call(f"{id} (not run)", name, skip=True)
         return batch
 
     def _note(self, batch: dict[int, Call], replies: list[Json]) -> None:
-        for (index, call), reply in zip(batch.items(), replies, strict=True):
-            if not call.skip:
+        for index, reply in zip(batch, replies, strict=True):
+            if index >= 0 and (index not in self._replies or self._replies[index].is_waiting):
                 self._replies[index] = Reply(**reply)
 
 
@@ -216,7 +222,7 @@ def _last_turn(messages: Sequence[AnyMessage]) -> tuple[AIMessage, list[ToolMess
 
 
 def _pause(waiting: list[tuple[Call, Reply]]) -> bool:
-    """Interrupt the graph. Returns whether to send the calls again, which any resume value but False asks for."""
+    """Interrupt the graph. Returns whether to run the calls, which any resume value but False asks for."""
     calls = [{"id": c.id, "name": c.name, "args": c.arguments, "approval_id": r.approval_id} for c, r in waiting]
     approval_ids = list(dict.fromkeys(reply.approval_id for _, reply in waiting if reply.approval_id))
     return interrupt({"type": "callgate_approval", "approval_ids": approval_ids, "calls": calls}) is not False
@@ -229,14 +235,21 @@ def _message(call_id: str, name: str | None, reply: Reply) -> ToolMessage:
     return ToolMessage(content, tool_call_id=call_id, name=name, status="error" if reply.is_error else "success")
 
 
-def _replace(answered: list[tuple[ToolMessage, Reply]]) -> Json | None:
-    """The results are new messages, because LangGraph streams no message whose id it has streamed before."""
+def _replace(messages: Sequence[AnyMessage], answered: list[tuple[ToolMessage, Reply]]) -> Json | None:
+    """The results are new messages, because LangGraph streams no message whose id it has streamed before.
+
+    But new messages go to the end, and providers refuse a result that does not follow its call. So if another kind of
+    message has been added since, each result takes its placeholder's id, and with that its place.
+    """
+    is_last = bool(answered) and all(isinstance(it, ToolMessage) for it in messages[messages.index(answered[0][0]) :])
     update: list[BaseMessage] = []
     for placeholder, reply in answered:
         before, found, after = placeholder.text.partition(_PLACEHOLDER)
         # Keep what other middleware wrote around it, such as the notice of a reviewer's edit.
         reply = replace(reply, text=before + reply.text + after) if found else reply
-        update += [RemoveMessage(placeholder.id or ""), _message(placeholder.tool_call_id, placeholder.name, reply)]
+        result = _message(placeholder.tool_call_id, placeholder.name, reply)
+        result.id = None if is_last else placeholder.id
+        update += [RemoveMessage(placeholder.id or ""), result] if is_last else [result]
     return {"messages": update} if update else None
 
 

@@ -6,11 +6,11 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple, TypedDict, TypeVar
 
-from callgate.client import AsyncClient, Client, GatewayError, RequestRefused, Result
+from callgate.client import AsyncBatch, AsyncClient, Client, GatewayError, RequestRefused, Result
 from callgate.client.base import BatchOptions
 from callgate.client.messages import as_in_gateway
 from callgate.client.results import Json
@@ -23,6 +23,7 @@ RunValues = str | Sequence[str] | Callable[[Any], Mapping[str, Any]]
 
 _TOO_LARGE = 413
 _CANCEL_TIMEOUT_S = 2
+_NEEDS_APPROVAL = "Not run yet: it needs"  # only the message tells a held call from one that follows it
 
 
 class Options(TypedDict, total=False):
@@ -70,6 +71,8 @@ class Reply:
     is_waiting: bool = False
     """The call needs an approval at the gateway, or follows one that does. The run is to pause."""
     approval_id: str | None = None
+    owns_approval: bool = False
+    """The request for approval is this call's own, so no call that it must follow is still open."""
 
 
 class Toolbox:
@@ -112,9 +115,10 @@ class Toolbox:
             raise TypeError("a blocking run needs a `callgate.Client`. With an `AsyncClient`, await the run")
         gate = self._client_for(self._gate, run_context)
         try:
-            return self._replies(gate.batch(_as_sent(calls), **self._batch_options(turn)).wait())
+            batch = gate.batch(_as_sent(calls), **self._batch_options(turn))
         except RequestRefused as refusal:
             return _blame_on_model(refusal, calls)
+        return self._replies(batch.wait())
 
     async def arun(self, turn: Sequence[object], calls: Sequence[Call], run_context: Any) -> list[Reply]:
         """As `run`, with either client. With an `AsyncClient`, cancelling the run cancels the calls that wait."""
@@ -124,10 +128,11 @@ class Toolbox:
         try:
             return self._replies(await batch.wait())
         except RequestRefused as refusal:
+            if batch.id:  # a resend was refused, and the first try may have run calls
+                raise
             return _blame_on_model(refusal, calls)
         except asyncio.CancelledError:
-            with contextlib.suppress(GatewayError, TimeoutError):
-                await asyncio.wait_for(batch.cancel(), _CANCEL_TIMEOUT_S)
+            await asyncio.shield(_cancel(batch))  # a cancel scope of AnyIO would interrupt this too
             raise
 
     def _select(self, listed: list[Json]) -> None:
@@ -163,19 +168,34 @@ class Toolbox:
                 [{"media_type": image.media_type, "base64": image.base64} for image in answer.images],
                 is_waiting=result.awaited_approval is not None,
                 approval_id=result.awaited_approval,
+                owns_approval=bool(result.error and result.error.message.startswith(_NEEDS_APPROVAL)),
             )
             for result, answer in zip(results, answers, strict=True)
         ]
 
 
-def _as_sent(calls: Sequence[Call]) -> list[Json]:
-    """A call's key is made from its id, as its index changes when a part of the turn is sent again."""
-    sent, seen = [], Counter[str]()
+def with_unique_ids(calls: Sequence[Call]) -> list[Call]:
+    """Some providers give all calls one id. A call's key is made from its id, so number a whole turn, not a part."""
+    unique, seen = [], Counter[str]()
     for call in calls:
         seen[call.id] += 1
-        id = call.id if seen[call.id] == 1 else f"{call.id}#{seen[call.id]}"  # some providers give all calls one id
-        sent.append({"id": id, "name": call.name, "arguments": call.arguments} | ({"skip": True} if call.skip else {}))
+        unique.append(call if seen[call.id] == 1 else replace(call, id=f"{call.id}#{seen[call.id]}"))
+    return unique
+
+
+def _as_sent(calls: Sequence[Call]) -> list[Json]:
+    """Arguments go as text. Any that the gateway cannot read, such as a NaN, then fail their call and not the run."""
+    sent = []
+    for call in with_unique_ids(calls):
+        text = call.arguments if isinstance(call.arguments, str | None) else json.dumps(call.arguments)
+        sent.append({"id": call.id, "name": call.name, "arguments": text} | ({"skip": True} if call.skip else {}))
     return sent
+
+
+async def _cancel(batch: AsyncBatch) -> None:
+    with contextlib.suppress(GatewayError, TimeoutError):
+        async with asyncio.timeout(_CANCEL_TIMEOUT_S):
+            await batch.cancel()
 
 
 def _blame_on_model(refusal: RequestRefused, calls: Sequence[Call]) -> list[Reply]:
