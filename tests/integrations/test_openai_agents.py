@@ -81,6 +81,13 @@ def _seen(output):
     return Seen(text, text.startswith("Error ("), tuple(images))
 
 
+async def resume_one(agent, result, call_id, decision="approve"):
+    """Decide one interruption, and resume from the stored state."""
+    state = await RunState.from_string(agent, result.to_state().to_string())
+    getattr(state, decision)(next(it for it in state.get_interruptions() if it.call_id == call_id))
+    return await Runner.run(agent, state)
+
+
 class TestAgent(Contract):
     @pytest.fixture
     def driver(self):
@@ -96,6 +103,51 @@ class TestAgent(Contract):
             state.approve(next(it for it in result.interruptions if it.call_id == request["arguments"]["tag"]))
             result = await Runner.run(agent, state)
         assert (result.final_output, sorted(backend.tags)) == ("Done.", ["a", "b"])
+
+    @pytest.mark.parametrize(("decision", "tags"), [("approve", ["refund", "mail"]), ("reject", ["refund"])])
+    async def test_an_undecided_interruption_does_not_run(self, gate, backend, decision, tags):
+        agent = await Driver(gate, BIG_REFUND[:2]).build()
+        result = await Runner.run(agent, "Go.")
+        await gate.decide(*approval_ids(result), approve=True)
+        result = await resume_one(agent, result, "refund")
+        assert backend.tags == ["refund"]
+        result = await resume_one(agent, result, "mail", decision)
+        assert (result.final_output, backend.tags) == ("Done.", tags)
+
+    @pytest.mark.parametrize("review", [[], ["refund"]])
+    async def test_a_follower_does_not_run_an_undecided_call(self, gate, backend, review):
+        agent = await Driver(gate, BIG_REFUND[:2], review=review).build()
+        result = await Runner.run(agent, "Go.")
+        for approval_id in (awaited := approval_ids(result)):
+            await gate.decide(approval_id, approve=True)
+        result = await resume_one(agent, result, "mail")
+        assert (backend.tags, approval_ids(result)) == ([], awaited)
+        await resume_one(agent, result, "refund", "reject")
+        assert backend.tags == []
+
+    async def test_one_result_can_be_resumed_twice_at_once(self, gate, backend):
+        agent = await Driver(gate, BIG_REFUND[1:2], [call("next", "read")]).build()
+        result = await Runner.run(agent, "Go.")
+        await gate.decide(*approval_ids(result), approve=True)
+        states = [result.to_state(), result.to_state()]
+        for state in states:
+            state.approve(*result.interruptions)
+        results = await asyncio.gather(*(Runner.run(agent, state) for state in states))
+        assert ([it.final_output for it in results], backend.count("refund")) == (["Done."] * 2, 1)
+
+    @pytest.mark.parametrize("scope", [None, lambda _: "job"])
+    async def test_runs_of_an_agent_that_is_a_tool_keep_their_turns_apart(self, gate, backend, scope):
+        def respond(request):
+            if len(request.input) > 1:
+                return [assistant_message(request.input[-1]["output"])]
+            return [function_call("reserve", {"tag": request.input[0]["content"]}, call_id="call_0")]
+
+        inner = Agent("shop", model=ScriptedModel([ModelStep.respond(respond)] * 4))
+        tool = (await with_callgate(inner, gate, scope=scope)).as_tool("shop", "Reserves.")
+        steps = [[function_call("shop", {"input": it}, call_id=it) for it in "ab"], [assistant_message("Done.")]]
+        run = Driver(gate).outcome(await Runner.run(Agent("desk", model=ScriptedModel(steps), tools=[tool]), "Go."))
+        assert [run.seen[it].text for it in "ab"] == ['{"tag":"a","n":1}', '{"tag":"b","n":1}']
+        assert sorted(backend.tags) == ["a", "b"]
 
     async def test_approving_in_the_sdk_does_not_stand_for_the_gateways_decision(self, gate, backend):
         run = await (await Driver(gate, BIG_REFUND).run()).resume()

@@ -11,7 +11,7 @@ import inspect
 import json
 import weakref
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, Unpack, overload
 from uuid import uuid4
 
@@ -79,14 +79,16 @@ def approval_ids(result: RunResult | RunResultStreaming) -> list[str]:
 class _Turn:
     """A run's latest turn. What a resumed run must know of it is also kept in the run's state."""
 
-    def __init__(self, agent: Agent[Any], key: str, number: int, calls: list[Json], succeeded: dict[str, bool]) -> None:
+    def __init__(
+        self, agent: Agent[Any], key: str, number: int, calls: list[Json], succeeded: dict[str, bool], waiting: Json
+    ) -> None:
         self.agent = agent
         self.key = key
         self.number = number
         self.calls = [ResponseFunctionToolCall(type="function_call", **call) for call in calls]
         self.succeeded = succeeded
         """For each call of the whole run that has ended. The SDK runs no call id twice."""
-        self.replies: dict[str, Reply] = {}
+        self.replies = {call_id: Reply(**reply) for call_id, reply in waiting.items()}
         self.verdicts: dict[tuple[str, int], ToolGuardrailFunctionOutput] = {}
         """What the guardrails have said, by the call's id and the guardrail's."""
         self.lock = asyncio.Lock()
@@ -95,6 +97,7 @@ class _Turn:
         """`RunState` has no place for an extension's data, but keeps the message of a rejected call: one is made up."""
         calls = [call.model_dump(include={"call_id", "name", "arguments"}) for call in self.calls]
         saved = {"key": self.key, "number": self.number, "calls": calls, "succeeded": self.succeeded}
+        saved["waiting"] = {call_id: asdict(reply) for call_id, reply in self._waiting().items()}
         made_up = ResponseFunctionToolCall(type="function_call", call_id=name, name=name, arguments="{}")
         run.reject_tool(ToolApprovalItem(self.agent, made_up), rejection_message=json.dumps(saved))
 
@@ -102,6 +105,17 @@ class _Turn:
     def load(cls, run: Run, name: str, agent: Agent[Any]) -> "_Turn | None":
         saved = run.get_rejection_message(name, name)
         return cls(agent, **json.loads(saved)) if saved else None
+
+    def still_paused(self, run: Run) -> set[str]:
+        """For a run that is resumed while an interruption is undecided: that call, and any that might follow it."""
+        waiting = self._waiting()
+        calls = [call for call in self.calls if call.call_id in waiting]
+        undecided = {call.call_id for call in calls if run.is_tool_approved(call.name, call.call_id) is None}
+        followers = {call_id for call_id, reply in waiting.items() if not reply.owns_approval}
+        return undecided | followers if undecided else set()
+
+    def _waiting(self) -> dict[str, Reply]:
+        return {id: reply for id, reply in self.replies.items() if reply.is_waiting and id not in self.succeeded}
 
 
 class _Adapter:
@@ -111,7 +125,8 @@ class _Adapter:
         self._toolbox = toolbox
         self._scope = scope
         self._name = f"callgate:{agent.name}:{min(toolbox.tools, default='')}"  # the same in every process
-        self._turns: dict[int, _Turn] = {}  # by the id of the run's `usage`, which all its context wrappers share
+        # By the id of `usage`, which lives as long as a run and is shared with its nested runs, and then by key.
+        self._turns: dict[int, dict[str, _Turn]] = {}
         tools = [
             _GatewayTool(name, description, schema, self._invoke, strict_json_schema=False, adapter=self)
             for name, description, schema in toolbox.tools.values()
@@ -127,8 +142,8 @@ class _Adapter:
         ]
         if not calls:
             return
-        key = last.key if last else json.dumps([self._scope(run.context) if self._scope else uuid4().hex, agent.name])
-        turn = self._keep(run, _Turn(agent, key, last.number + 1 if last else 1, calls, last.succeeded if last else {}))
+        key, number, succeeded = (last.key, last.number, last.succeeded) if last else (self._new_key(run, agent), 0, {})
+        turn = self._keep(run, _Turn(agent, key, number + 1, calls, succeeded, {}))
         turn.save(run, self._name)
         for call in turn.calls:
             # The SDK would pause for arguments that it cannot show to `needs_approval`. The gateway's error is better.
@@ -136,10 +151,10 @@ class _Adapter:
                 run.approve_tool(ToolApprovalItem(agent, call))
 
     def find_turn(self, run: Run) -> _Turn | None:
-        if turn := self._turns.get(id(run.usage)):
-            return turn
-        turn = _Turn.load(run, self._name, getattr(run, "agent", None) or self.agent)
-        return turn and self._keep(run, turn)
+        if not (saved := _Turn.load(run, self._name, getattr(run, "agent", None) or self.agent)):
+            return None
+        kept = self._turns.get(id(run.usage), {}).get(saved.key)
+        return kept if kept and kept.number == saved.number else self._keep(run, saved)
 
     def turn_of(self, run: Run) -> _Turn:
         if turn := self.find_turn(run):
@@ -173,8 +188,11 @@ class _Adapter:
         open_calls = [call for call in turn.calls if call.call_id not in turn.succeeded]
         if any([await _is_held(run, tools[call.name], call) for call in open_calls]):
             turn.replies |= {call.call_id: _HELD for call in open_calls}  # any might have to follow the held one
+            turn.save(run, self._name)
             return
-        let_through = {call.call_id for call in open_calls if await _is_let_through(run, turn, tools[call.name], call)}
+        paused = turn.still_paused(run)
+        due = [call for call in open_calls if call.call_id not in paused]
+        let_through = {call.call_id for call in due if await _is_let_through(run, turn, tools[call.name], call)}
         calls = [
             Call(call.call_id, call.name, call.arguments or None, skip=call.call_id not in let_through)
             for call in turn.calls
@@ -182,16 +200,21 @@ class _Adapter:
         ]
         replies = await self._toolbox.arun([turn.key, turn.number], calls, run.context)
         for call, reply in zip(calls, replies, strict=True):
-            if call.id not in turn.succeeded:
+            if call.id not in turn.succeeded and call.id not in paused:
                 turn.replies[call.id] = reply
                 if not reply.is_waiting:
                     turn.succeeded[call.id] = not reply.is_error
         turn.save(run, self._name)
 
+    def _new_key(self, run: Run, agent: Agent[Any]) -> str:
+        """An agent that is another's tool has a run for each call to it, and they all have the same scope."""
+        outer_call = [run.tool_call_id, run.tool_arguments] if isinstance(run, ToolContext) else []
+        return json.dumps([self._scope(run.context), agent.name, *outer_call]) if self._scope else uuid4().hex
+
     def _keep(self, run: Run, turn: _Turn) -> _Turn:
         if id(run.usage) not in self._turns:
             weakref.finalize(run.usage, self._turns.pop, id(run.usage))
-        self._turns[id(run.usage)] = turn
+        self._turns.setdefault(id(run.usage), {})[turn.key] = turn
         return turn
 
     def _tools_of(self, agent: Agent[Any]) -> "dict[str, _GatewayTool]":
