@@ -2,7 +2,7 @@
 
 import assert from "node:assert/strict";
 import { describe, test } from "node:test";
-import { jsonSchema, type ModelMessage, tool } from "ai";
+import { jsonSchema, type ModelMessage, streamText, tool } from "ai";
 import { Client } from "callgate-client";
 import { awaitedApproval, type Options, type Settings, withCallgate } from "callgate-client/ai-sdk";
 import { RUNNERS, type ScriptedCall, scriptedModel } from "./scripted-model.js";
@@ -45,6 +45,32 @@ test("the gateway's tools are offered by pattern, beside the agent's own", async
   await assert.rejects(withCallgate({}, gate, { exclude: "refnud" }), /"refnud" matches none/);
   await assert.rejects(withCallgate({ tools: { read: own } }, gate), /also has a tool "read"/);
   await assert.rejects(withCallgate({}, gate, { exclud: "read" } as Options), /"exclud" is no option/);
+});
+
+test("a resumed stream that loses the gateway shows its calls as uncertain", async () => {
+  const model = scriptedModel([[["guarded", new Backend().input("guarded")]]]);
+  const paused = await RUNNERS.streamText(await withCallgate({ model }, new Client()), START);
+  const cutBatches: typeof fetch = (url, request) =>
+    request?.method === "POST" ? Promise.reject(new TypeError("fetch failed")) : fetch(url, request);
+  const settings = await withCallgate({ model }, new Client({ fetch: cutBatches, patienceMs: 0 }));
+  const errors: string[] = [];
+  for await (const part of streamText({ ...settings, messages: answered(paused), onError() {} }).stream) {
+    if (part.type === "tool-error" || part.type === "error") errors.push(String(part.error));
+  }
+  assert.match(errors.join("\n"), /^Error \(outcome_unknown, and the call may have taken effect.*\nGatewayUnreachable/);
+});
+
+test("a refused resend is not reported as not run", async () => {
+  const answers = [
+    new Response("", { headers: { "Callgate-Batch-Id": "lost" } }),
+    new Response("", { status: 404 }),
+    Response.json({ detail: "too large" }, { status: 413 }),
+  ];
+  const gate = new Client({
+    fetch: async (url, request) => (String(url).includes("/batches") && answers.shift()) || fetch(url, request),
+  });
+  const settings = await withCallgate({ model: scriptedModel([[["write", {}]]]) }, gate);
+  await assert.rejects(RUNNERS.generateText(settings, START), { name: "RequestRefused" });
 });
 
 for (const [name, runner] of Object.entries(RUNNERS)) {

@@ -16,6 +16,7 @@ import {
   wrapLanguageModel,
 } from "ai";
 import type { Media } from "../answers.js";
+import { GatewayError } from "../errors.js";
 import { isObject, type JsonObject } from "../json.js";
 import { isResumed, nextKey, pausedTurn } from "./conversation.js";
 import { type ModelResponse, type RawCall, watchResponses } from "./middleware.js";
@@ -26,6 +27,7 @@ import { Turn } from "./turn.js";
 export const AWAITS_APPROVAL = "Waits for a decision at the gateway on the request ";
 const HELD: Verdict = { type: "user-approval", reason: "Waits for the review of another call of this turn" };
 const DETACHED = "The settings have lost the `prepareStep` or `toolApproval` of `withCallgate`. Pass your own to it.";
+const UNANSWERED = "Error (outcome_unknown, and the call may have taken effect): The run stopped at this call.";
 
 export type Refinements = ToolInputRefinement<ToolSet>;
 
@@ -101,7 +103,7 @@ export class Adapter {
     return wrapLanguageModel({ model, middleware });
   }
 
-  /** End a resumed run whose batch threw. The SDK has made a tool error of that, which the model must not be told. */
+  /** End a resumed run whose batch threw. The SDK has made a tool error of that, and would ask the model again. */
   throwIfResumeFailed(initialMessages: readonly ModelMessage[]): void {
     const fault = this.#resumed.get(initialMessages.at(-1) ?? {})?.fault;
     if (fault) throw fault.thrown;
@@ -176,7 +178,10 @@ export class Adapter {
   async #execute(id: string, messages: readonly ModelMessage[], signal?: AbortSignal): Promise<Output> {
     const turn = this.#running.get(messages) ?? this.#resumed.get(messages.at(-1) ?? {});
     if (!turn) throw new Error(DETACHED);
-    const { text, images, isError } = await turn.replyTo(id, signal);
+    const { text, images, isError } = await turn.replyTo(id, signal).catch((cause) => {
+      // The run ends, but a stream shows this error first. Stored as the call's result, it reaches a model later.
+      throw cause instanceof GatewayError ? new CallFailed(UNANSWERED, { cause }) : cause;
+    });
     if (isError) throw new CallFailed(text);
     return images.length > 0 ? { text, images } : text;
   }

@@ -79,10 +79,9 @@ export class Toolbox {
   async run(key: string, calls: readonly Call[], runContext: JsonObject, signal?: AbortSignal): Promise<Reply[]> {
     const { maxConcurrency, budget, deadlineMs, images = true } = this.options;
     const gate = this.gate.withContext(this.#contextOf(runContext));
+    const batch = gate.batch(calls, { idempotencyKey: key, signal, maxConcurrency, budget, deadlineMs });
     try {
-      const results = await gate
-        .batch(calls, { idempotencyKey: key, signal, maxConcurrency, budget, deadlineMs })
-        .wait();
+      const results = await batch.wait();
       signal?.throwIfAborted();
       const takes = images ? imageAdmission() : undefined;
       const answers = shortenAll(
@@ -98,6 +97,7 @@ export class Toolbox {
     } catch (error) {
       // A model can make fewer or smaller calls. Any other refusal is the application's to put right.
       if (!(error instanceof RequestRefused && error.status === TOO_LARGE)) throw error;
+      if (batch.id) throw error; // a resend was refused, and the first try may have run calls
       const text = `Error (schema): No call of this turn was run. ${error.detail}`;
       return calls.map(() => ({ text, isError: true, images: [] }));
     }
