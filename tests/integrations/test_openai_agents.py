@@ -222,6 +222,24 @@ class TestAgent(Contract):
         await Runner.run(outer, state)
         assert backend.tags == ["read", "refund", "mail"]
 
+    async def test_a_gateways_fault_ends_the_run_of_the_outer_agent_too(self, gate):
+        inner = await Driver(gate, BIG_REFUND, deadline_ms=-1).build()
+        model = ScriptedModel([[function_call("shop", {"input": "Go."}, call_id="outer")]])
+        outer = Agent("desk", model=model, tools=[inner.as_tool("shop", "Refunds.", failure_error_function=None)])
+        with pytest.raises(UserError) as raised:
+            await Runner.run(outer, "Go.")
+        assert isinstance(raised.value.__cause__, callgate.RequestRefused)
+
+    async def test_a_tool_that_is_always_approved_still_needs_the_gateways_approval(self, gate, backend):
+        agent = await Driver(gate, *([call(id, "refund", cents=50_000)] for id in "ab")).build()
+        result = await Runner.run(agent, "Go.")
+        await gate.decide(*approval_ids(result), approve=True)
+        state = result.to_state()
+        state.approve(*result.interruptions, always_approve=True)
+        run = Driver(gate).outcome(await Runner.run(agent, state))
+        assert "approval_required" in run.seen["b"].text
+        assert backend.tags == ["a"]
+
     async def test_a_blocking_run(self, gateway, backend):
         with callgate.Client(gateway.url) as gate:
             agent = await asyncio.to_thread(asyncio.run, Driver(gate, [call("a", "reserve")]).build())
