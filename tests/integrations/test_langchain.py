@@ -267,4 +267,4 @@ async def test_the_manual(demo, heading, cents):
 
 async def test_the_readme(demo):
     model = ScriptedModel(driver=SimpleNamespace(turns=[[PAY_OUT | {"args": {"cents": 500}}]]))
-    await run_manual("### Under your framework", model, demo, page="README.md")
+    await run_manual("## Under your framework", model, demo, page="README.md")

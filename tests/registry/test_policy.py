@@ -21,6 +21,7 @@ def test_the_defaults():
         "once_per": [],
         "verify": None,
         "approval": None,
+        "job": None,
         "audit": False,
         "redact": False,
         "bind": {},

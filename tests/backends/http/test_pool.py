@@ -8,8 +8,9 @@ import weakref
 import pytest
 
 from callgate.backends.base import Withdrawn
-from callgate.backends.http import connector, results
+from callgate.backends.http import connector
 from callgate.backends.http.pool import MAX_AGE_S
+from callgate.backends.http.sender import Sender
 from callgate.config.policy import Policy
 from tests.backends.http.servers import READ, WRITE, ok
 from tests.support.system import eventually, free_port
@@ -126,7 +127,7 @@ async def test_closing_ends_a_request_under_way(serve, connect):
 
 
 async def test_a_bug_in_reading_a_result_reaches_the_caller(serve, connect, monkeypatch):
-    monkeypatch.setattr(results, "outcome_of", lambda *_: 1 / 0)
+    monkeypatch.setattr(Sender, "_outcome", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         await connect((await serve()).url).send()
 
