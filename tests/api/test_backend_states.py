@@ -57,9 +57,23 @@ async def test_a_worker_that_made_no_call_knows_what_others_found(start, shop_an
     assert "no connection" in (await backends_of(other))[1]["problem"]
 
 
+async def test_what_was_found_at_another_address_does_not_count(start, shop_and_closed, on_redis, monkeypatch):
+    monkeypatch.setattr(contacts, "_REPORT_S", 0.01)
+    moved = shop_and_closed | {"shop": shop_and_closed["shop"] | {"base_url": shop_and_closed["closed"]["base_url"]}}
+    before, unchanged = [await start(backends=shop_and_closed, **on_redis) for _ in range(2)]
+    after = await start(backends=moved, **on_redis)
+    await before.batch(call("a"))
+
+    async def is_reported():
+        return (await states_of(unchanged))[0] == ("up", True)
+
+    await eventually(is_reported)
+    assert (await states_of(after))[0] == ("unknown", True)
+
+
 async def test_an_older_report_does_not_replace_a_newer_one(start, on_each_store):
     store = (await start(**on_each_store)).parts.store
     for age_ms, problem in (5000, "refused"), (1000, ""), (3000, "refused"):
         keys = [store.context.key("contact", "shop")]
-        await store.pipeline.run("contact_report", keys, age_ms, problem, parse=list)
-    assert (await store.contacts.latest("shop")).problem is None
+        await store.pipeline.run("contact_report", keys, age_ms, problem, contacts._digest("here"), parse=list)
+    assert (await store.contacts.latest("shop", "here")).problem is None

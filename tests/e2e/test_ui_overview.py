@@ -1,10 +1,10 @@
 """/ui in a real browser: finding faults, the phone and the keyboard, and what the page says of what it cannot know."""
 
 import asyncio
+import json
 import re
 import signal
 
-import pytest
 from playwright.async_api import expect
 
 from callgate.backends import contact
@@ -13,6 +13,7 @@ from tests.e2e.test_ui import MARKUP
 from tests.jobs.backend import JobBackend, export
 from tests.reload.conftest import path, serve  # noqa: F401
 from tests.support.gateways import call
+from tests.support.redis_server import RedisServer
 from tests.support.system import free_port
 
 PHONE = {"width": 390, "height": 844}
@@ -29,21 +30,29 @@ async def refresh(page):
 async def test_the_batch_on_show_stays_and_the_address_names_it(visit, start, backend):
     gateway = await start(backends=backend.config())
     running = (await gateway.stream(call("long", "write", "hold"))).batch_id
-    await asyncio.gather(*(gateway.batch(call("a")) for _ in range(20)))
+    for _ in range(5):
+        await asyncio.gather(*(gateway.batch(call("a", "read")) for _ in range(30)))
     page = await visit(gateway)
     entries, heading = page.locator("#batches a"), page.locator("#batch h2")
     await expect(page).to_have_url(re.compile(f"batch={running}"))
 
     await entries.first.focus()
-    await page.keyboard.press("End")
-    oldest = await page.locator(":focus").element_handle()
-    top = (await oldest.bounding_box())["y"]
+    for key in "End", "ArrowUp":
+        await page.keyboard.press(key)
+    await expect(entries).to_have_count(101)
+    old = await page.locator(":focus").element_handle()
     failed = (await gateway.batch(call("b", "write", 400)))["batch_id"]
     await refresh(page)
-    await expect(entries).to_have_count(22)
-    assert await oldest.evaluate("(it) => it === document.activeElement")
-    assert (await oldest.bounding_box())["y"] == pytest.approx(top, abs=1)
+    await expect(entries.nth(1)).to_contain_text(failed[:8])
+    assert await old.evaluate("(it) => it === document.activeElement")
+    await expect(entries.last).to_be_in_viewport()
     await expect(heading).to_contain_text(running)
+
+    await gateway.batch(call("c", "read"))  # which pushes the focused one off the list
+    await refresh(page)
+    await page.wait_for_function("(it) => !it.isConnected", arg=old)
+    await expect(entries.last).to_be_focused()
+    await expect(entries.first).to_contain_text(running[:8])
 
     await page.get_by_label("Filter batches").fill("FAILED")
     await entries.click()
@@ -120,6 +129,7 @@ async def test_a_gateway_hangs_stops_and_restarts_without_redis(visit, start_pro
     await page.clock.fast_forward(6000)
     await expect(stale).to_contain_text(re.compile(r"Stale: last updated .*\d\d:\d\d:\d\d"))
     assert await good.evaluate(dot) != green
+    await expect(page.locator("#batch > p")).to_contain_text("cannot be read now")
     gateway.signal(signal.SIGCONT)
     await expect(stale).to_be_hidden()
 
@@ -156,9 +166,53 @@ async def test_a_tool_is_switched_off_and_on(visit, start, backend):
     assert (await gateway.one(call("b")))["status"] == "ok"
 
 
+async def test_a_tool_is_removed_while_its_dialog_is_open(visit, serve, backend):  # noqa: F811
+    gateway = await serve(backends=backend.config({"kept": {}, "removed": {}}))
+    page = await visit(gateway)
+    await page.get_by_label("Switch off removed").click()
+    await page.get_by_label("Reason").fill("It misbehaves.")
+    await gateway.reload(backends=backend.config({"kept": {}}))
+    await refresh(page)
+    await expect(page.locator("#tool-list tbody tr")).to_have_count(1)
+    await page.keyboard.press("Enter")
+    await expect(page.locator("#switch-error")).to_contain_text("A reload has removed this tool")
+    await page.keyboard.press("Escape")
+    await expect(page.locator("#backends")).to_be_focused()
+
+
+async def test_long_names_push_no_column_out_of_view(visit, start, backend):
+    name = "w" * 64
+    tool = {"audit": True, "description": name, "max_concurrency": 1000, "breaker": {"failures": 1}}
+    gateway = await start(backends={name: backend.config({name: tool})["shop"]})
+    context = {"Callgate-Context": json.dumps({"user": name})}
+    await gateway.batch(call("a", name, {"status": 502, "body": name}, key="k"), headers=context)
+    page = await visit(gateway)
+    await expect(page.locator(".scrolls table")).to_have_count(4)
+    for width in 1280, PHONE["width"]:
+        await page.set_viewport_size(PHONE | {"width": width})
+        overflows = await page.locator(".scrolls").evaluate_all("(all) => all.map((it) => it.scrollWidth - it.clientWidth)")
+        assert overflows == [0] * 4
+
+
+async def test_it_recovers_when_redis_returns_empty(visit, start, backend, tmp_path):
+    with RedisServer(tmp_path) as redis:
+        gateway = await start(backends=backend.config(), redis_url=redis.url, lease_ms=1000)
+        running = (await gateway.stream(call("long", "read", "hold"))).batch_id
+        page = await visit(gateway)
+        await expect(page.locator("#batches a")).to_contain_text("running")
+        redis.kill()
+        await page.get_by_role("button", name="Search", exact=True).click()
+        for place in "#trail", "#batches":
+            await expect(page.locator(place)).to_contain_text("The store cannot be reached.")
+        redis.start()
+        await expect(page.locator("#trail")).to_contain_text("No entry matches.")
+        await expect(page.locator("#batches a")).to_contain_text(re.compile(f"{running[:8]}.*running"))
+
+
 async def test_a_faulty_configuration_is_shown_and_a_replaced_key_explained(visit, serve, backend):  # noqa: F811
     def config(key, **settings):
-        return {"backends": backend.config(), "clients": {"ops": {"api_key": key, "admin": True}}, **settings}
+        clients = {"ops": {"api_key": key, "admin": True}, "agent": {"api_key": "agent-key"}}
+        return {"backends": backend.config({"guarded": {"approval": True}}), "clients": clients, **settings}
 
     gateway = await serve(**config("ops-key"))
     page = await visit(gateway)
@@ -174,9 +228,13 @@ async def test_a_faulty_configuration_is_shown_and_a_replaced_key_explained(visi
     await gateway.reload(**config("ops-key", key_prefix="other"))
     await refresh(page)
     await expect(titles).to_have_text(["Some changes take effect only after a restart"])
+    await gateway.batch(call("held", "guarded"), headers={"Authorization": "Bearer agent-key"})
+    await refresh(page)
+    await expect(page).to_have_title("(1) Callgate")
     await gateway.reload(**config("new-key"))
     await refresh(page)
     await expect(page.locator("#refusal")).to_contain_text("no longer accepts your key")
+    await expect(page).to_have_title("Callgate")
 
 
 async def test_a_job_can_be_freed_only_while_no_call_follows_it(visit, start, stack):

@@ -79,5 +79,5 @@ async def test_only_the_lost_writes_that_nobody_has_reported_are_reported(gatewa
 
 
 async def test_the_last_contact_with_a_backend_is_known(gateway):
-    contact = await gateway.parts.store.contacts.latest("shop")
+    contact = await gateway.parts.store.contacts.latest("shop", "http://127.0.0.1:9000")
     assert (contact.problem, contact.age_s >= 60) == (None, True)

@@ -78,7 +78,7 @@ async def outline_batch(request: Request, batch_id: str) -> shapes.BatchOutline:
 async def _backend(store: Store, registry: Registry, name: str) -> shapes.BackendStatus:
     section = registry.config.backends[name]
     backend = registry.backends[name]
-    elsewhere = None if backend.is_monitored else await _if_known(store.contacts.latest(name))
+    elsewhere = None if backend.is_monitored else await _if_known(store.contacts.latest(name, backend.address))
     state, contact = backend.state(elsewhere), latest(backend.last_contact, elsewhere)
     problem = backend.problem or (contact.problem if contact and state == "down" else None)
     return shapes.BackendStatus(

@@ -120,6 +120,9 @@ class Backend(ABC):
     is_monitored = True
     """Whether a fault shows in `problem` without a call. Otherwise it is known to be up only while it answers calls."""
 
+    address = ""
+    """Where its configuration says that it is, if it is not monitored. It may hold a secret."""
+
     tokens: Tokens | None = None
 
     def __init__(self, name: str, config: Config) -> None:

@@ -67,7 +67,7 @@ class Orphans:
         if page and page.is_lapsed:
             await self._report_unkeyed_writes(page, await self._open_calls(page))
         if not page or page.ended:
-            self._batches.index.mark_ended(batch_id)
+            self._batches.index.remove(batch_id)
 
     async def _report_unkeyed_writes(self, page: Page, open_calls: list[tuple[Call, str | None]]) -> None:
         """A keyed write's claim shows whether it had begun. Without a key nothing does, so any open write counts."""

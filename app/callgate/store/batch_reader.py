@@ -138,6 +138,7 @@ class BatchIndex:
         self._running_keys = [context.key("running", "batches", ":v1")]
         self._new: deque[tuple[float, str]] = deque(maxlen=_RECENT)
         self._started: set[str] = set()
+        self._listed: set[str] = set()
         self._ended: list[str] = []
         self._is_flush_scheduled = False
 
@@ -150,8 +151,19 @@ class BatchIndex:
         if batch_id in self._started:
             self._started.remove(batch_id)
         else:
-            self._ended.append(batch_id)
-            self._schedule_flush()
+            self._listed.discard(batch_id)
+            self.remove(batch_id)
+
+    def remove(self, batch_id: str) -> None:
+        """Take any worker's batch off the running ones. If it is running after all, its worker lists it again."""
+        self._ended.append(batch_id)
+        self._schedule_flush()
+
+    async def relist_forever(self) -> None:
+        """Redis may have missed or lost an entry, so a worker lists its running batches again twice a lease."""
+        while True:
+            await asyncio.sleep(self._context.leases.length_s / 2)
+            self._change_running("running_add", list(self._listed))
 
     async def read(self) -> tuple[list[str], set[str]]:
         """The newest batches, newest first, and those that are running."""
@@ -177,11 +189,16 @@ class BatchIndex:
         run, now, self._is_flush_scheduled = self._context.pipeline.run, time.monotonic(), False
         if ages_and_ids := [part for arrived, it in self._new for part in (round((now - arrived) * 1000), it)]:
             run("recent_add", self._recent_keys, _RECENT, _LIST_KEEP_MS, *ages_and_ids, parse=ignore)
-        for operation, ids in ("running_add", list(self._started)), ("running_remove", self._ended):
-            for start in range(0, len(ids), _IDS_AN_OPERATION):
-                run(operation, self._running_keys, _LIST_KEEP_MS, *ids[start : start + _IDS_AN_OPERATION], parse=ignore)
+        self._change_running("running_add", list(self._started))
+        self._change_running("running_remove", self._ended)
         self._new.clear()
+        self._listed |= self._started
         self._started, self._ended = set(), []
+
+    def _change_running(self, operation: str, ids: list[str]) -> None:
+        run = self._context.pipeline.run
+        for start in range(0, len(ids), _IDS_AN_OPERATION):
+            run(operation, self._running_keys, _LIST_KEEP_MS, *ids[start : start + _IDS_AN_OPERATION], parse=ignore)
 
 
 def _parse_page(batch_id: str, first: int, reply: Any) -> Page | None:

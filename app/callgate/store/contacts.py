@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import hashlib
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -21,9 +22,9 @@ class Contacts:
         self._context = context
         self._reported: dict[str, Contact] = {}
 
-    async def latest(self, backend: str) -> Contact | None:
-        """Raises `StoreError`."""
-        return await self._context.pipeline.run("contact_read", self._keys(backend), parse=_parse)
+    async def latest(self, backend: str, address: str) -> Contact | None:
+        """None also if that contact was with another address, as before a reload. Raises `StoreError`."""
+        return await self._context.pipeline.run("contact_read", self._keys(backend), _digest(address), parse=_parse)
 
     async def report_forever(self, backends: Callable[[], Mapping[str, Backend]]) -> None:
         while True:
@@ -35,13 +36,17 @@ class Contacts:
         contact = backend.last_contact
         if contact is None or contact == self._reported.get(backend.name):
             return
-        fields = round(contact.age_s * 1000), contact.problem or ""
+        fields = round(contact.age_s * 1000), contact.problem or "", _digest(backend.address)
         with contextlib.suppress(StoreError):  # it is reported again next time
             await self._context.pipeline.run("contact_report", self._keys(backend.name), *fields, parse=ignore)
             self._reported[backend.name] = contact
 
     def _keys(self, backend: str) -> list[str]:
         return [self._context.key("contact", backend)]
+
+
+def _digest(address: str) -> str:
+    return hashlib.sha256(address.encode()).hexdigest()[:8]
 
 
 def _parse(reply: list[Any]) -> Contact | None:

@@ -124,6 +124,7 @@ class Store:
         self.loops.start("leases", self.context.leases.renew_forever)
         self.loops.start("signals", self.signals.receive_forever)
         self.loops.start("limits", self.limiter.purge_forever)
+        self.loops.start("running_batches", self.batches.index.relist_forever)
         self.loops.start("redis_timeouts", self.pipeline.watch_nodes)
         self.loops.start("redis_maintenance", self.pipeline.server.maintain)
         # Keys of many slots together show at once whether there are shards behind the address.

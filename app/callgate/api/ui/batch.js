@@ -3,7 +3,7 @@
 
 const OUTLINE_MS = 1000;
 const TICK_MS = 200;
-const STALE_ACTIVITY_MS = 5000;
+const STALE_BATCH_MS = 5000;
 
 const BATCH_EXPLANATIONS = {
   lost: "Its worker has stopped responding, so what became of its open calls is not known.",
@@ -16,6 +16,7 @@ class BatchView {
   #left = new AbortController();
   #results = new Map();
   #outline;
+  #outlineReadAt;
   #problem;
   #following;
   #done;
@@ -55,7 +56,8 @@ class BatchView {
       if (document.hidden) return;
       try {
         this.#outline = await read(`v1/status/batches/${encodeURIComponent(this.id)}`);
-        this.#arrived = Math.min(this.#arrived, performance.now() - this.#outline.duration_ms);
+        this.#outlineReadAt = performance.now();
+        this.#arrived = Math.min(this.#arrived, this.#outlineReadAt - this.#outline.duration_ms);
         this.#problem = null;
         this.#following ??= this.#follow();
       } catch (error) {
@@ -93,7 +95,8 @@ class BatchView {
   get #state() {
     if (this.#done) return this.#done.error?.kind === "outcome_unknown" ? "lost" : "done";
     if (this.#problem) return this.#problem.status === 404 ? "forgotten" : "not known";
-    return this.#outline.state;
+    const isOverdue = performance.now() - this.#outlineReadAt > STALE_BATCH_MS;
+    return this.#outline.state === "running" && isOverdue ? "not known" : this.#outline.state;
   }
 
   #scheduleTick() {
@@ -110,9 +113,9 @@ class BatchView {
     if (!this.#outline) return draw(place, this.#problem && batchRefusal(this.#problem));
     const isRunning = this.#state === "running";
     const now = this.#done?.duration_ms ?? (isRunning ? performance.now() - this.#arrived : this.#outline.duration_ms);
-    const isCurrent = isRunning && now - this.#outline.activity?.at_ms < STALE_ACTIVITY_MS;
+    const isCurrent = isRunning && this.#outline.duration_ms - this.#outline.activity?.at_ms < STALE_BATCH_MS;
     const ticks = ticksTo(now);
-    const drawnFor = `${ticks.at(-1)} ${isCurrent}`;
+    const drawnFor = `${ticks.at(-1)} ${isRunning}`;
     place.style.setProperty("--now", now);
     if (drawnFor !== this.#drawnFor) draw(place, this.#contents(ticks, isCurrent));
     this.#drawnFor = drawnFor;

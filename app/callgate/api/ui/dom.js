@@ -29,10 +29,17 @@ function keyed(key, element) {
  * and the scroll position. Only attributes and text are carried over, so drawn elements must have no listeners.
  */
 function draw(parent, ...children) {
-  const focused = document.activeElement;
+  const candidates = parent.contains(document.activeElement) ? focusCandidates(document.activeElement) : [];
   patchChildren(parent, el("div", children));
-  if (focused !== document.activeElement) focused.focus({ preventScroll: true }); // moving an element blurs it
+  candidates.find((it) => it.isConnected)?.focus({ preventScroll: true }); // moving an element blurs it too
   for (const list of [parent.closest(".arrows"), ...parent.querySelectorAll(".arrows")]) if (list) keepOneTabStop(list);
+}
+
+/** Where the focus is to be after drawing, best first: where it is, on the nearest link of its list, or on its card. */
+function focusCandidates(focused) {
+  const links = linksIn(focused.closest(".arrows"));
+  const place = links.indexOf(focused);
+  return [focused, ...links.slice(place + 1), ...links.slice(0, place).reverse(), focused.closest(".card[tabindex]")].filter(Boolean);
 }
 
 function patchChildren(parent, wanted) {
@@ -69,16 +76,18 @@ function patch(old, wanted) {
   return old;
 }
 
+const linksIn = (list) => [...(list?.querySelectorAll("a") ?? [])];
+
 /** The links in an element of class `arrows` are one Tab stop together, and the arrow keys move between them. */
 function keepOneTabStop(list) {
-  const links = [...list.querySelectorAll("a")];
+  const links = linksIn(list);
   const stop = links.find((it) => it === document.activeElement) ?? links.find((it) => it.ariaCurrent === "true");
   for (const it of links) it.tabIndex = it === (stop ?? links[0]) ? 0 : -1;
 }
 
 function moveByArrows(event) {
   const list = event.target.closest(".arrows");
-  const links = [...(list?.querySelectorAll("a") ?? [])];
+  const links = linksIn(list);
   const place = links.indexOf(event.target);
   const places = { ArrowUp: place - 1, ArrowDown: place + 1, Home: 0, End: links.length - 1 };
   if (place < 0 || !(event.key in places)) return;
@@ -104,6 +113,7 @@ function address(changes) {
 const link = (selector, changes, ...children) => set(el(selector, children), { href: address(changes) });
 const pill = (tone, text) => el(`span.pill.${tone}`, text);
 const clipped = (selector, text) => set(el(`${selector}.clipped`, text), { title: text });
+const nameCell = (name) => el("td.name", clipped("div", name));
 const notice = (title, text) => el("div.notice", el("strong", title), el("span.quiet", text));
 const banner = (tone, title, ...children) => el(`div.banner.${tone}`, el("strong", title), children);
 

@@ -16,6 +16,7 @@ const spelt = (text) => text.replace(UNSEEN, (it) => `\\u{${it.codePointAt(0).to
 
 async function showInbox() {
   const page = await read("v1/approvals").catch(nullIf(503));
+  showWaitingCount(page?.approvals.length);
   if (!page) return draw(byId("inbox-state"), "not known, as the store cannot be reached");
   const waiting = new Set(page.approvals.map((it) => it.approval_id));
   for (const approval of page.approvals.filter((it) => !approvalCards.has(it.approval_id))) {
@@ -26,9 +27,17 @@ async function showInbox() {
   filterInbox();
   const count = `${waiting.size || "none"}${page.next ? " and more" : ""}`;
   draw(byId("inbox-state"), `${count} waiting for a decision`);
-  document.title = waiting.size ? `(${waiting.size}) Callgate` : "Callgate";
   const gone = [...approvalCards].filter(([id, card]) => !waiting.has(id) && !card.classList.contains("ended"));
   await Promise.all(gone.map(([id]) => showOutcome(id)));
+}
+
+function showWaitingCount(count) {
+  document.title = count ? `(${count}) Callgate` : "Callgate";
+}
+
+function closeInbox() {
+  clearInbox(() => true);
+  showWaitingCount(0);
 }
 
 function filterInbox() {

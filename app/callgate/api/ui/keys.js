@@ -48,7 +48,7 @@ function uncertainWrites(page) {
   const rows = filtered("uncertain-filter", page.keys.map((key) => keyed(key.key_digest, el("tr",
     el("td", keyLink(key.key_digest)),
     el("td", keyState(key)),
-    el("td", el("code", key.tool)),
+    nameCell(key.tool),
     whoCell(key.client, key.call?.context),
     whatCell(key.call?.arguments),
     el("td.why", clipped("div.quiet", key.error?.message ?? WORKER_LOST)),
@@ -116,7 +116,7 @@ async function findKey(prefix) {
   if (keys.length === 1) return readKey(keys[0].key_digest);
   if (!keys.length) return { contents: el("p.bad", "No key was found whose digest begins so.") };
   const rows = keys.map((key) => el("tr",
-    el("td", keyLink(key.key_digest)), el("td", el("code", key.tool)), whatCell(key.call?.arguments), el("td", keyState(key))));
+    el("td", keyLink(key.key_digest)), nameCell(key.tool), whatCell(key.call?.arguments), el("td", keyState(key))));
   return { contents: [el("p", "Several keys begin so."), table(["Key", "Tool", "What", "State"], rows)] };
 }
 

@@ -38,6 +38,7 @@ async function showEverything(latest) {
   drawStatus();
   if (isFirst) showDialogs();
   if (isFirst || hasForgotten) searchTrail();
+  else retryTrailSearch();
   await Promise.all([showUncertainWrites(), showInbox()]);
 }
 
@@ -97,7 +98,7 @@ function askForKey(refusal) {
   sessionStorage.removeItem(KEY_ITEM);
   isApproverOnly = false;
   closeStatus();
-  clearInbox(() => true);
+  closeInbox();
   resetFreshness();
   showOnly("sign-in");
   byId("api-key").focus();
@@ -127,6 +128,13 @@ function jump(event) {
   target.focus();
 }
 
+/** A dialog gives the focus back to the link that opened it. If that has gone meanwhile, the link's card gets it. */
+function leaveDialog(id, cardId) {
+  if (!status) return;
+  if (!byId("status").contains(document.activeElement)) byId(cardId).focus({ preventScroll: true });
+  location.replace(address({ [id]: null }));
+}
+
 const on = (id, type, listener) => byId(id).addEventListener(type, listener);
 const refreshWithTrail = () => refresh().then(searchTrail);
 
@@ -153,7 +161,8 @@ on("older", "click", searchFurther);
 on("clear-inbox", "click", () => clearInbox());
 on("inbox-filter", "input", filterInbox);
 for (const id of ["batch-list-filter", "uncertain-filter", "tool-filter"]) on(id, "input", drawStatus);
-for (const id of ["key", "tool"]) on(id, "close", () => status && location.replace(address({ [id]: null })));
+on("key", "close", () => leaveDialog("key", "writes"));
+on("tool", "close", () => leaveDialog("tool", "backends"));
 addEventListener("hashchange", () => {
   if (!status) return;
   drawStatus();

@@ -2,6 +2,7 @@
 
 const TONES_WORST_FIRST = ["bad", "warn", "plain", "good"];
 const BACKEND_PILLS = { up: ["good", "up"], down: ["bad", "down"], unknown: ["plain", "Not known"] };
+const SWITCH_REFUSALS = { 404: "A reload has removed this tool from the configuration, so there is nothing to switch." };
 
 /** Whether the dialog's button switches its tool on. That is fixed as it opens, so it cannot flip under a finger. */
 let isSwitchingOn;
@@ -39,7 +40,7 @@ function rankedRow(key, tone, ...cells) {
 function backendRow(backend) {
   const [tone, label] = BACKEND_PILLS[backendState(backend)];
   return rankedRow(backend.name, tone,
-    el("td", el("strong", backend.name)),
+    el("td.backend", el("strong", clipped("div", backend.name))),
     el("td", pill(tone, label)),
     el("td.quiet", backend.type),
     el(`td.wide.${tone === "bad" ? "bad" : "quiet"}`, clipped("div", lastContact(backend))),
@@ -58,9 +59,9 @@ function toolRow(tool) {
   const [tone, label] = toolState(tool);
   const action = `Switch ${tool.disabled ? "on" : "off"}`;
   return rankedRow(tool.name, tone,
-    el("td.name", clipped("div", tool.name)),
+    nameCell(tool.name),
     el("td", tone === "good" ? el("span.quiet", label) : pill(tone, label)),
-    el("td.quiet", tool.backend),
+    el("td.backend.quiet", clipped("div", tool.backend)),
     el(tool.effect === "write" ? "td" : "td.quiet", tool.effect),
     el("td.wide", tool.disabled ? clipped("div", tool.disabled.reason) : clipped("div.quiet", tool.description)),
     el("td", limitsOf(tool)),
@@ -69,9 +70,9 @@ function toolRow(tool) {
 
 function skippedRows(backend) {
   return Object.entries(backend.skipped).map(([name, reason]) => rankedRow(`${backend.name} ${name}`, "plain",
-    el("td.name", clipped("div", name)),
+    nameCell(name),
     el("td", pill("plain", "skipped")),
-    el("td.quiet", backend.name),
+    el("td.backend.quiet", clipped("div", backend.name)),
     el("td"),
     el("td.wide", clipped("div.quiet", reason)),
     el("td"),
@@ -133,6 +134,6 @@ async function switchTool() {
     else await request(path, { method: "PUT", body: JSON.stringify({ reason: byId("reason").value, by }) });
     byId("tool").close();
   } catch (error) {
-    draw(byId("switch-error"), error.message);
+    draw(byId("switch-error"), SWITCH_REFUSALS[error.status] ?? error.message);
   }
 }

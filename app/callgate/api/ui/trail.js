@@ -19,6 +19,12 @@ function searchTrail() {
   return searchFurther();
 }
 
+/** Goes on with a search that the gateway or its store could not answer. One that was refused would be refused again. */
+function retryTrailSearch() {
+  const { error } = trailSearch;
+  if (error && !(error.status < 500)) searchFurther();
+}
+
 async function searchFurther() {
   const search = trailSearch;
   const known = search.entries.length;
@@ -43,10 +49,12 @@ async function searchFurther() {
 function drawTrail() {
   if (!trailSearch || trailSearch.isRunning) return;
   const { error, next } = trailSearch;
-  draw(byId("trail"), error ? notice("Not known", error.message) : trailEntries(trailSearch));
+  draw(byId("trail"), error ? trailFailure(error) : trailEntries(trailSearch));
   byId("trail-end").hidden = !next;
   draw(byId("trail-state"), next && `Searched back to ${dateAndTime(parseInt(next))}`);
 }
+
+const trailFailure = ({ status, message }) => (status === 503 ? notice(...STORE_DOWN) : notice("Not known", message));
 
 function trailEntries({ entries, next }) {
   if (!entries.length) return notice(next ? "None so far" : "None", "No entry matches.");
@@ -54,7 +62,7 @@ function trailEntries({ entries, next }) {
   const rows = entries.map((entry) => keyed(entry.cursor, el("tr",
     el("td.quiet", dateAndTime(entry.at)),
     el("td", pill(EVENT_TONES[entry.event] ?? "busy", entry.event)),
-    el("td", el("code", entry.tool)),
+    nameCell(entry.tool),
     whoCell(entry.client, entry.context),
     whatCell(entry.arguments),
     el("td.why", clipped("div.quiet", remark(entry))),

@@ -26,6 +26,7 @@ class HttpBackend(Backend):
         super().__init__(name, config)
         section = config.backends[name]
         assert isinstance(section, HttpConfig)
+        self.address = section.base_url
         self.tokens: TokenSource | None = TokenSource.of(name, config)
         tls, max_bytes = ssl_context(name, config), config.limits.max_result_bytes
         self._sender = Sender(section.base_url, section, tls, max_bytes, self.tokens)

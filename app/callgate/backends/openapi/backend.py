@@ -31,6 +31,7 @@ class OpenApiBackend(Backend):
         section = config.backends[name]
         assert isinstance(section, OpenApiConfig)
         self._section = section
+        self.address = section.base_url or section.spec
         self._importer = Importer(name, config)
         self._tls = tls.ssl_context(name, config)
         self.tokens: TokenSource | None = TokenSource.of(name, config)
