@@ -190,7 +190,9 @@ async def test_long_names_push_no_column_out_of_view(visit, start, backend):
     await expect(page.locator(".scrolls table")).to_have_count(4)
     for width in 1280, PHONE["width"]:
         await page.set_viewport_size(PHONE | {"width": width})
-        overflows = await page.locator(".scrolls").evaluate_all("(all) => all.map((it) => it.scrollWidth - it.clientWidth)")
+        overflows = await page.locator(".scrolls").evaluate_all(
+            "(all) => all.map((it) => it.scrollWidth - it.clientWidth)"
+        )
         assert overflows == [0] * 4
 
 

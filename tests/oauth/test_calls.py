@@ -146,12 +146,12 @@ async def test_a_refused_secret_is_for_an_operator_and_is_not_repeated(gateway_w
 @pytest.mark.parametrize("status", [200, 409])
 async def test_an_echoed_token_is_neither_shown_nor_stored(gateway_with, status):
     gateway = await gateway_with()
-    spellings = token(1), quote(token(1), safe=""), token(1).replace("/", "\\/")
+    spellings = token(1), quote(token(1), safe=""), token(1).replace("/", "\\/"), token(1).replace("/", "&#47;")
     echo = call("a", "write", {"status": status, "body": f'"{" ".join(spellings)}"'}, key="k")
     for is_replay in (False, True):
         result = await gateway.one(echo)
         assert result["replayed"] == is_replay
-        assert "[redacted] [redacted] [redacted]" in (result.get("result") or result["error"]["message"])
+        assert " ".join(["[redacted]"] * 4) in (result.get("result") or result["error"]["message"])
 
 
 async def test_a_job_is_followed_through_a_rejection_and_a_refused_fetch(gateway_with, issuer, shop):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from callgate import jsonio
 from callgate.dispatch.description import _cut
-from callgate.registry.redaction import MASK, Redaction
+from callgate.redaction import MASK, Redaction
 from tests.support.gateways import call
 from tests.writes.admin import all_that_is_stored, by, read_key, trail
 

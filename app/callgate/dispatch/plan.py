@@ -12,8 +12,8 @@ from callgate.config.template import context_value, lookup
 from callgate.dispatch.order import Step, locks_of
 from callgate.dispatch.references import ReferredResults, fills_any, referred_to
 from callgate.model import Call, Caller, Error, Kind, Refused
+from callgate.redaction import Redaction
 from callgate.registry import Tool
-from callgate.registry.redaction import Redaction
 from callgate.registry.suggestions import suggest
 
 _SUGGESTIONS_A_BATCH = 10  # each one reads every tool's name

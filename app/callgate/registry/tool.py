@@ -1,7 +1,7 @@
 """A tool: a backend's operation, with its policy and limits."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -156,6 +156,15 @@ class Tool:
         self._jobs = operation.as_jobs(policy.path, is_done, is_failed)
         self._prepare = self._jobs.submit
 
+    def _arguments_read(self) -> dict[str, Sequence[str]]:
+        """The arguments whose values the gateway reads for each of these settings."""
+        return {
+            "key_from": self.policy.key_from,
+            "once_per": self.once_per_arguments,
+            "resource": self.resource.arguments if self.resource else [],
+            "verify": self.verification.arguments_used if self.verification else [],
+        }
+
     def _check_no_credentials(self, schema: dict[str, Any]) -> None:
         """In these settings `credentials.NAME` is an argument if the tool declares one, and else a misplaced token."""
         path, declared = "", schema.get("properties", {})
@@ -163,10 +172,7 @@ class Tool:
             path, declared = self.settings.path, declared if self.settings.input_schema else {}
         used = {
             "path": Template(path).arguments,
-            "key_from": self.policy.key_from,
-            "once_per": self.once_per_arguments,
-            "resource": self.resource.arguments if self.resource else [],
-            "verify": self.verification.arguments_used if self.verification else [],
+            **self._arguments_read(),
             "job": Template(self.policy.job.path or "").arguments if self.policy.job else [],
         }
         for key, names in used.items():
@@ -179,11 +185,8 @@ class Tool:
         is_closed = schema.get("additionalProperties") is False and "patternProperties" not in schema
         known = schema.get("properties", {})
         used = {
-            "key_from": self.policy.key_from,
-            "once_per": self.once_per_arguments,
+            **self._arguments_read(),
             "redact": [] if isinstance(self.policy.redact, bool) else self.policy.redact,
-            "verify": self.verification.arguments_used if self.verification else [],
-            "resource": self.resource.arguments if self.resource else [],
             "bind": list(self.policy.bind),
         }
         for key, names in used.items():

@@ -12,7 +12,7 @@ A 401 discards the token that the request carried, which does nothing if another
 request is not sent again from here. Its outcome asks the dispatcher for one more attempt (`TokenFault.REJECTED`), which
 is admitted under the backend's limits and counted like any other.
 
-If the request also carried a user's credential, the 401 may be about that. The token is then only doubted: the second
+If the request also carried a user's credential, the 401 may be about that. The token is then only suspect: the second
 attempt needs a new one, but other users' calls keep the old one meanwhile, also if the fetch fails.
 """
 
@@ -21,17 +21,16 @@ import math
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from functools import partial
-from urllib.parse import quote
 
 import structlog
 
 from callgate.backends.base import Attempt
 from callgate.backends.http.oauth_endpoint import NoToken, Token, TokenEndpoint
 from callgate.backends.http.tls import ssl_context
+from callgate.backends.masking import CredentialMask
 from callgate.config import Config
 from callgate.config.backends import RemoteConfig
-from callgate.model import Error, Kind, Outcome, Progress, TokenFault
+from callgate.model import Error, Kind, Outcome, TokenFault
 from callgate.tasks import stop
 
 _GAP_S = 0.1  # between any two fetches, also for a backend that rejects every token
@@ -39,8 +38,7 @@ _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.25, 1.0
 _LONGEST_RETRY_AFTER_S = 60
 _DOWN_S = 60  # how long a failed fetch is reported
 
-_MASK = "[redacted]"
-_MIN_CHARS_IN_MESSAGE, _MIN_CHARS_IN_RESULT = 6, 16  # a shorter token may occur in other text by chance
+_MIN_MASKED_CHARS = 16
 _REJECTED = "The backend refused the gateway's token (HTTP 401), and a later attempt will have a new one."
 
 log = structlog.get_logger()
@@ -57,7 +55,7 @@ class TokenSource:
         self._backend = backend
         self._endpoint = endpoint
         self._token: Token | None = None
-        self._doubted: Token | None = None
+        self._suspect: Token | None = None
         self._fetching: asyncio.Task[Token | NoToken] | None = None
         self._renewal: asyncio.TimerHandle | None = None
         self._failure: NoToken | None = None  # of the last fetch
@@ -99,14 +97,14 @@ class TokenSource:
     async def send(self, send: SendWithHeader, attempt: Attempt) -> Outcome:
         """Make one attempt, with the token."""
         attempt.is_queued = True
-        needs_new_token = attempt.follows_rejection and self._token and self._token is self._doubted
+        needs_new_token = attempt.follows_rejection and self._token and self._token is self._suspect
         token = await (self._new_token() if needs_new_token else self.get())
         attempt.is_queued = False
         if isinstance(token, NoToken):
             return self._not_sent(token)
-        if report := attempt.report_progress:
-            attempt.report_progress = partial(_report_masked, report, token)
-        outcome = _masked(await send(token.header, attempt), token)
+        mask = CredentialMask([token.value], _MIN_MASKED_CHARS)  # backends may repeat the headers that they were sent
+        attempt.report_progress = attempt.report_progress and mask.reporting_to(attempt.report_progress)
+        outcome = mask.outcome(await send(token.header, attempt))
         if not (error := outcome.error) or error.http_status != 401 or attempt.follows_rejection:
             return outcome
         if error.may_have_run and not attempt.policy.read_only:
@@ -115,7 +113,7 @@ class TokenSource:
         if not attempt.credentials:
             self.discard(token)
         elif token is self._token:
-            self._doubted = token
+            self._suspect = token
         error = replace(error, kind=Kind.TRANSIENT, message=_REJECTED, retry_after_ms=None)
         return Outcome(error=error, token_fault=TokenFault.REJECTED)
 
@@ -170,32 +168,3 @@ class TokenSource:
             wait_ms = math.ceil(max(0, self._next_fetch_at - time.monotonic()) * 1000)
             error = Error(Kind.TRANSIENT, str(failure), retry_after_ms=wait_ms)
         return Outcome(error=error, cause=type(failure).__name__, token_fault=TokenFault.UNAVAILABLE)
-
-
-def _masked(outcome: Outcome, token: Token) -> Outcome:
-    """Backends may repeat the headers that they were sent, and an outcome is stored and shown to a model."""
-    if error := outcome.error:
-        outcome.error = replace(error, message=_masked_text(error.message, token))
-    if (job := outcome.job) and job.message:
-        outcome.job = replace(job, message=_masked_text(job.message, token))
-    if len(token.value) >= _MIN_CHARS_IN_RESULT and not token.value.isdigit():  # a masked number would not be JSON
-        for spelling in map(str.encode, _spellings(token)):
-            outcome.result = outcome.result.replace(spelling, _MASK.encode())
-            outcome.content = outcome.content and outcome.content.replace(spelling, _MASK.encode())
-    return outcome
-
-
-def _report_masked(report: Callable[[Progress], None], token: Token, progress: Progress) -> None:
-    report(progress._replace(message=progress.message and _masked_text(progress.message, token)))
-
-
-def _masked_text(text: str, token: Token) -> str:
-    if len(token.value) >= _MIN_CHARS_IN_MESSAGE:
-        for spelling in _spellings(token):
-            text = text.replace(spelling, _MASK)
-    return text
-
-
-def _spellings(token: Token) -> set[str]:
-    """As it is, as in a URL, and as some encoders write it in JSON."""
-    return {token.value, quote(token.value, safe=""), token.value.replace("/", "\\/")}

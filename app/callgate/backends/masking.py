@@ -1,18 +1,17 @@
-"""Masking a user's credentials in whatever a tool sends back, before anything stores, logs or shows it. No I/O."""
+"""Masking the credentials that a tool was sent in whatever it sends back, before anything stores, logs or shows it."""
 
 import html
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from urllib.parse import unquote, unquote_plus
 
 from callgate.backends.values import write_json
 from callgate.model import Outcome, Progress
-from callgate.registry.redaction import MASK, Redaction
+from callgate.redaction import MASK, Redaction
 
-_MIN_CHARS = 8  # a shorter value turns up by chance, and masking it would damage results
 _MAX_JSON_LAYERS = 4  # JSON is often quoted inside JSON
 _JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"')
 _JSON_ESCAPES = re.compile(r'(?:\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])++')
@@ -21,12 +20,13 @@ _NEVER_ESCAPED = re.compile(r"[A-Za-z0-9]+")
 
 
 class CredentialMask:
-    """Replaces the values of one request's credentials by `[redacted]`: plain, or escaped for a URL, JSON or HTML."""
+    """Replaces a user's credentials, or an OAuth token, by `[redacted]`: plain, or escaped for a URL, JSON or HTML."""
 
-    def __init__(self, credentials: Mapping[str, str]) -> None:
-        whole = {value.strip() for value in credentials.values()}
+    def __init__(self, credentials: Iterable[str], min_chars: int = 8) -> None:
+        """A value of under `min_chars` stays in results: it may be there by chance, and masking would damage them."""
+        whole = {value.strip() for value in credentials}
         self._values = whole | {value.rpartition(" ")[2] for value in whole}  # also without a scheme such as `Bearer`
-        self._long_values = sorted((it for it in self._values if len(it) >= _MIN_CHARS), key=len, reverse=True)
+        self._long_values = sorted((it for it in self._values if len(it) >= min_chars), key=len, reverse=True)
 
     def outcome(self, outcome: Outcome) -> Outcome:
         error, job, content = outcome.error, outcome.job, outcome.content and self._json(outcome.content)
