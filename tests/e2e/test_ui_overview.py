@@ -20,6 +20,7 @@ PHONE = {"width": 390, "height": 844}
 TAB_STOPS = (
     "[...document.querySelectorAll('a, button, input')].filter((it) => it.tabIndex >= 0 && it.checkVisibility())"
 )
+OVERFLOWS = "[...document.querySelectorAll('.scrolls')].map((it) => it.scrollWidth - it.clientWidth)"
 
 
 async def refresh(page):
@@ -190,10 +191,7 @@ async def test_long_names_push_no_column_out_of_view(visit, start, backend):
     await expect(page.locator(".scrolls table")).to_have_count(4)
     for width in 1280, PHONE["width"]:
         await page.set_viewport_size(PHONE | {"width": width})
-        overflows = await page.locator(".scrolls").evaluate_all(
-            "(all) => all.map((it) => it.scrollWidth - it.clientWidth)"
-        )
-        assert overflows == [0] * 4
+        assert await page.evaluate(OVERFLOWS) == [0] * 4
 
 
 async def test_it_recovers_when_redis_returns_empty(visit, start, backend, tmp_path):

@@ -82,4 +82,5 @@ async def test_without_a_token_a_call_is_not_run(connect, remote, issuer):
 async def test_an_echoed_token_is_in_no_event(connect):
     calls = [call("a", "do", arguments={"echo": True})]
     events = (await (await connect()).http.post("/v1/batches", json={"calls": calls, "progress": True})).text
-    assert (events.count("Bearer [redacted]"), token(1) in events) == (3, False)
+    assert (events.count('"message":"'), events.count("Bearer [redacted]"), token(1) in events) == (2, 2, False)
+    assert '"content"' not in events  # the blocks that repeat a masked message are left out

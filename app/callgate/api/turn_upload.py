@@ -178,8 +178,8 @@ class TurnUpload:
 
     def _summarise(self, results: list[Result]) -> dict[str, Any]:
         summary = self._turn.summary(results)
-        doubted = (it.call for it in results if it.outcome.error and it.outcome.error.may_have_run)
-        writes = [call.id for call in doubted if not (tool := self._tools.get(call.name)) or tool.is_write]
+        uncertain = (it.call for it in results if it.outcome.error and it.outcome.error.may_have_run)
+        writes = [call.id for call in uncertain if not (tool := self._tools.get(call.name)) or tool.is_write]
         return summary | {"uncertain": writes}
 
 

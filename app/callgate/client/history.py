@@ -12,7 +12,7 @@ _INVALID_CALL = {"not_found", "schema", "conflict"}
 """The call itself is at fault, so every try refuses it."""
 _KEY_NOT_READ = {"timeout", "transient"}
 """Without an attempt, these can end a call before it has read its key."""
-_DOUBT = "An earlier try of this request may have run the call."
+_EARLIER_TRY = "An earlier try of this request may have run the call."
 
 
 @dataclass
@@ -34,7 +34,7 @@ class Try:
 
 
 def reconcile(result: Result, earlier: list[Try]) -> Result:
-    """The result to report: an earlier success wins over a failure, and an earlier doubt over "not run"."""
+    """The result to report: an earlier success wins over a failure, and "may have run" over "not run"."""
     if not (error := result.error):
         return result
     for previous in earlier:
@@ -42,4 +42,4 @@ def reconcile(result: Result, earlier: list[Try]) -> Result:
             return success
     if error.may_have_run or not any(previous.may_have_run(result, error) for previous in earlier):
         return result
-    return replace(result, error=replace(error, message=f"{error.message} {_DOUBT}", may_have_run=True))
+    return replace(result, error=replace(error, message=f"{error.message} {_EARLIER_TRY}", may_have_run=True))

@@ -178,7 +178,7 @@ class TurnExchange(ResendingExchange):
         return writer.summary(self._results.values()) | ({"error": done["error"]} if "error" in done else {})
 
     def _is_uncertain(self, result: Result) -> bool:
-        """Only the gateway knows which tools write. Where it has not judged a result, any doubt counts."""
+        """Only the gateway knows which tools write. Where it has not judged a result, any that may have run counts."""
         if not (result.error and result.error.may_have_run):
             return False
         return result.index in self._corrected or result.id in self.done.get("uncertain", [result.id])

@@ -72,7 +72,7 @@ def duplicate(session: Session) -> None:
 
 
 def verified_write(session: Session) -> None:
-    """A refund is made once whoever asks, looked up when in doubt, and audited
+    """A refund is made once whoever asks, looked up when uncertain, and audited
     Alice's refund loses its answer, so the gateway asks the shop. Then Bob's agent refunds the same order."""
     results = []
     with session.drawing(400):

@@ -5,7 +5,7 @@
 
 Hanging up does not stop a backend; it only hides that the backend is still working. So the gateway stays on the line
 after a timeout or an abort if there is something to gain: the attempt holds limits, which must stay taken while the
-backend works, or it is a write, whose late answer resolves the doubt. An attempt that was never sent is simply dropped.
+backend works, or it is a write, whose late answer resolves it. An attempt that was never sent is simply dropped.
 
 While a large answer waits for room in the memory budget, the attempt's clock stands still: the backend is not late.
 """
@@ -109,7 +109,7 @@ class RunningAttempt:
     def _late_answer_ms(self) -> int:
         tool = self._plan.tool
         assert tool is not None
-        return tool.policy.late_answer_ms if tool.is_write or (tool.keeps_doubt and tool.policy.job) else 0
+        return tool.policy.late_answer_ms if tool.is_write or (tool.tracks_uncertainty and tool.policy.job) else 0
 
     @property
     def _hang_up_ms(self) -> int:

@@ -40,7 +40,7 @@ class OpenCall:
         self.context = context
         self.run_beside = run_beside
         self.info = CallInfo.of(context.info, plan.call, plan.tool, plan.key_digest)
-        self.status = CallStatus(is_write=plan.tool is not None and plan.tool.keeps_doubt)
+        self.status = CallStatus(is_write=plan.tool is not None and plan.tool.tracks_uncertainty)
         self.progress = context.progress.of_call(plan) if context.progress else None
         self.credentials = context.caller.credentials if plan.tool and plan.tool.credential_use else NO_CREDENTIALS
         self.key: CallKey = NO_KEY
@@ -105,7 +105,7 @@ class OpenCall:
         )
 
     def _as_told(self, failure: Outcome) -> Outcome:
-        """With any doubt that the call has met on its way, and without the redacted values that a fault may quote."""
+        """With `may_have_run` as the call has found it, and without the redacted values that a fault may quote."""
         if failure.error and failure.error.kind is Kind.SCHEMA and (redaction := self.plan.redaction()):
             failure = redaction.scrub_failure(failure)
         if failure.error and not self.is_replay and self.status.may_have_run:

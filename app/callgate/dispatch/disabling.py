@@ -54,8 +54,8 @@ async def _answer_if_key_is_free(call: OpenCall, key_digest: str, abort: Abort) 
 
 
 def _forget_duplicate(call: OpenCall) -> None:
-    """A write's key is free, so a duplicate that the call has met did not run. Doubt about its own attempts stays."""
-    if call.is_prepared and call.tool.keeps_doubt and not call.attempts_ms:
+    """A write's key is free, so a duplicate that the call has met did not run. Its own attempts still may have."""
+    if call.is_prepared and call.tool.tracks_uncertainty and not call.attempts_ms:
         call.status.met_another_run = False
 
 

@@ -85,7 +85,7 @@ class StoredKey(CallKey):
         self._signals = store.signals
         self._account = caller.account
         self._is_read = tool.policy.read_only
-        self._keeps_doubt = tool.keeps_doubt
+        self._tracks_uncertainty = tool.tracks_uncertainty
         self._state: KeyState = _FREE
         self._listener: Callable[[], None] | None = None
         self._fingerprint = _fingerprint_of(plan, tool, caller)
@@ -99,7 +99,7 @@ class StoredKey(CallKey):
                 plan.timeout_ms,
                 tool.keep_ms,
                 plan.is_outcome_optional,
-                tool.keeps_doubt,
+                tool.tracks_uncertainty,
                 tool.policy.audit,
                 () if tool.policy.read_only else describe(plan, caller, batch_id),
             )
@@ -108,7 +108,7 @@ class StoredKey(CallKey):
     @property
     def allows_sending(self) -> bool:
         """A write needs a claim that nobody can have seen lapse, or they may have acted on its being lost."""
-        return not self._keeps_doubt or self._claim.is_unbroken
+        return not self._tracks_uncertainty or self._claim.is_unbroken
 
     async def look(self, *, claim: bool, announce: bool = False) -> bool:
         self._stop_listening()
@@ -121,7 +121,7 @@ class StoredKey(CallKey):
         self.is_claimed = isinstance(state, Acquired)
         may_run = isinstance(state, (Free, Acquired))
         if isinstance(state, (Free, Acquired)) and not state.is_takeover:
-            self._status.met_another_run &= not self._keeps_doubt  # a write frees its key only if it has not run
+            self._status.met_another_run &= not self._tracks_uncertainty  # a write frees its key only if it has not run
         else:
             self._status.met_another_run = True
         return may_run
@@ -192,10 +192,10 @@ class StoredKey(CallKey):
 
     def _require_store(self) -> None:
         """A repeatable call may run without Redis. A write may not, as nothing else would stop a second run."""
-        if self._keeps_doubt and self._status.met_another_run:
+        if self._tracks_uncertainty and self._status.met_another_run:
             message = "Another call with the same key is running, and the gateway's store cannot be reached."
             raise Refused(Kind.TRANSIENT, f"{message} Send this one again to get its outcome.")
-        if self._keeps_doubt:
+        if self._tracks_uncertainty:
             raise store_is_down()
 
     def _conflict_message(self) -> str:

@@ -48,7 +48,7 @@ class Answer(NamedTuple):
     is_replay: bool
     duration_ms: float
     is_known_job: bool = False
-    """Whether it is a job that has ended, or that a resend can go on polling. Its error then leaves no doubt."""
+    """Whether it is a job that has ended, or that a resend can go on polling. It is then no uncertain write."""
 
     @classmethod
     def of(cls, result: Result) -> Self:

@@ -55,7 +55,7 @@ class BatchReader:
         self._changed.set()
 
     async def live_or_ended(self, page: Page) -> Page | None:
-        """The batch's head once it is not in doubt: a lapsed lease is renewed, or finalized within half a lease."""
+        """The batch's head once its state is known: a lapsed lease is renewed, or finalized within half a lease."""
         while page.is_lapsed:
             await asyncio.sleep(await self._check_lease(page))
             if not (again := await self._batches.read(self._id)):

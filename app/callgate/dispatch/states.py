@@ -37,7 +37,7 @@ May it have run?
 ----------------
 
 Yes while an attempt is SENT. Once the attempt has ended, the backend says: a refusal can prove that nothing was done,
-but a timeout or a lost connection cannot. That doubt outlives the attempt, so the status remembers it. It also
+but a timeout or a lost connection cannot. Uncertainty outlives the attempt, so the status remembers it. It also
 remembers meeting another call under the same key, since the caller cannot tell the two apart.
 
 Aborting

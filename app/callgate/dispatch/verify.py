@@ -1,9 +1,9 @@
-"""`verify`: ending the doubt about a write by looking it up at its backend. A step beside the way of a call.
+"""`verify`: resolving an uncertain write by looking it up at its backend. A step beside the way of a call.
 
     read the key ──> look the write up ──> compare-and-set on what was read
 
 The key is read first, for two reasons. The verdict must not overwrite anything that happens during the lookup, such
-as a late answer or an operator's decision. And a lookup that finds nothing proves something only if it began long
+as a late answer or an admin's decision. And a lookup that finds nothing proves something only if it began long
 enough after the attempt ended, which the read measures by Redis's clock.
 """
 
@@ -29,17 +29,17 @@ _BY_LOOKUP = {"by": "verify"}
 
 class NextStep(Enum):
     START_OVER = auto()
-    """The doubt is gone, and the call is to take its way again: to run, or to meet whoever does."""
+    """The write is resolved, and the call is to take its way again: to run, or to meet whoever does."""
 
 
 async def take_steps_and_verify(call: OpenCall) -> Outcome:
-    """The call's steps, and a lookup if they end in doubt. If that frees the key, both are taken a second time."""
+    """The call's steps, and a lookup if they leave it uncertain. If that frees the key, both are taken again."""
     for may_start_over in True, False:
         try:
             outcome = await take_steps(call)
         except Refused as refused:
             outcome = Outcome(error=refused.error)
-        if not _is_in_doubt(call, outcome):
+        if not _is_uncertain(call, outcome):
             break
         if isinstance(verified := await _verify(call, outcome, may_start_over), Outcome):
             return verified
@@ -47,7 +47,7 @@ async def take_steps_and_verify(call: OpenCall) -> Outcome:
     return outcome
 
 
-def _is_in_doubt(call: OpenCall, outcome: Outcome) -> bool:
+def _is_uncertain(call: OpenCall, outcome: Outcome) -> bool:
     """Whether the key is uncertain, by this call's attempt or as it was found, and a caller still waits."""
     if not (outcome.error and call.is_prepared and call.plan.key_digest) or call.status.is_answered:
         return False
@@ -57,19 +57,19 @@ def _is_in_doubt(call: OpenCall, outcome: Outcome) -> bool:
     return was_found_so or call.status.key_action is KeyAction.RECORD
 
 
-async def _verify(call: OpenCall, doubt: Outcome, may_start_over: bool) -> Outcome | NextStep:
-    is_own_doubt = call.status.key_action is KeyAction.RECORD
-    if is_own_doubt and not await _record_doubt(call, doubt):
-        return doubt
+async def _verify(call: OpenCall, failure: Outcome, may_start_over: bool) -> Outcome | NextStep:
+    is_own_attempt = call.status.key_action is KeyAction.RECORD
+    if is_own_attempt and not await _record_failure(call, failure):
+        return failure
     was_replay, call.is_replay = call.is_replay, False  # an abort during the lookup is no replay
-    found = await _Verifier(call).verify(call.key, is_own_doubt=is_own_doubt, may_start_over=may_start_over)
+    found = await _Verifier(call).verify(call.key, is_own_attempt=is_own_attempt, may_start_over=may_start_over)
     if found is not NextStep.START_OVER:
-        call.is_replay = not is_own_doubt if found else was_replay
-    return found or doubt
+        call.is_replay = not is_own_attempt if found else was_replay
+    return found or failure
 
 
-async def _record_doubt(call: OpenCall, outcome: Outcome) -> bool:
-    """Before the lookup, so that the doubt survives this worker. Returns whether the store has it."""
+async def _record_failure(call: OpenCall, outcome: Outcome) -> bool:
+    """Before the lookup, so that the key stays uncertain if this worker dies. Returns whether the store has it."""
     stored = call.leave_key(call.result(outcome).outcome)
     call.leave_approval()
     _become_a_resend(call)
@@ -105,10 +105,10 @@ class _Verifier:
         self._context = call.context
         self._keys = call.context.worker.store.keys
 
-    async def verify(self, key: CallKey, *, is_own_doubt: bool, may_start_over: bool) -> Outcome | NextStep | None:
-        """The write's success, or the advice to start over, or None if the doubt remains.
+    async def verify(self, key: CallKey, *, is_own_attempt: bool, may_start_over: bool) -> Outcome | NextStep | None:
+        """The write's success, or the advice to start over, or None if it remains uncertain.
 
-        A call whose own attempt is in doubt starts over only on the verdict "absent". A key that it merely finds
+        A call whose own attempt is uncertain starts over only on the verdict "absent". A key that it merely finds
         free may have expired or been lost, which says nothing about that attempt.
         """
         with contextlib.suppress(StoreError, Refused):
@@ -116,7 +116,7 @@ class _Verifier:
             if record and record.is_uncertain:
                 if await self._judge(record, may_free=may_start_over) == "absent":
                     return NextStep.START_OVER
-            elif may_start_over and not is_own_doubt:
+            elif may_start_over and not is_own_attempt:
                 return NextStep.START_OVER
             # Whether this verdict stood or something else came first, the key now has the last word.
             if not await key.look(claim=False) and (stored := await key.wait_for_outcome()) and not stored.error:

@@ -80,7 +80,7 @@ class Reader(ABC):
     """Collects the calls of one turn from its events, and writes the next request's messages. One subclass a format."""
 
     cut_reasons: ClassVar[frozenset[str]] = frozenset()
-    """Stop reasons that put the last call in doubt."""
+    """Stop reasons after which the last call may be incomplete."""
     refusal_reasons: ClassVar[frozenset[str]] = frozenset()
     """Stop reasons after which nothing more may start."""
     image_rules = ImageRules()

@@ -50,7 +50,7 @@ class Tool:
         self.is_write = not (policy.idempotent or policy.backend_dedupes)
         """Whether a second run could do harm. Any other tool is repeatable."""
         has_lasting_key = not policy.read_only and any(getattr(policy, name) for name in NEED_A_LASTING_KEY)
-        self.keeps_doubt = self.is_write or has_lasting_key
+        self.tracks_uncertainty = self.is_write or has_lasting_key
         """Whether its key records a failure that may have run. Such a call does not run without the store."""
         self.keep_ms = max(1, round(policy.idempotency_ttl_s * 1000))
         self.once_per_arguments = [it for it in policy.once_per if it != "client" and not it.startswith("context.")]
@@ -121,7 +121,7 @@ class Tool:
             "approval": None,
         }
         tool.policy = self.policy.model_copy(update=read)
-        tool.is_write = tool.keeps_doubt = False
+        tool.is_write = tool.tracks_uncertainty = False
         tool.verification = tool._matches_when = None
         return tool
 

@@ -41,8 +41,8 @@ class Answer:
 
     @classmethod
     def of_error(cls, kind: str, message: str, may_have_run: bool) -> Self:
-        doubt = ", and the call may have taken effect" if may_have_run else ""
-        return cls(f"Error ({kind}{doubt}): {message}", is_error=True)
+        warning = ", and the call may have taken effect" if may_have_run else ""
+        return cls(f"Error ({kind}{warning}): {message}", is_error=True)
 
     @classmethod
     def of_result(cls, result: str, blocks: Sequence[Block]) -> Self:

@@ -1,4 +1,4 @@
-"""Keys from outside their calls: looking at them, finding the uncertain ones, and ending a doubt."""
+"""Keys from outside their calls: looking at them, finding the uncertain ones, and resolving them."""
 
 import asyncio
 import contextlib
@@ -62,7 +62,7 @@ class KeyRecord:
 
 @dataclass(frozen=True)
 class Resolution:
-    """What an operator or a lookup found out about an uncertain write."""
+    """What an admin or a lookup found out about an uncertain write."""
 
     result: bytes | None
     """What resends are to be answered with. None if the write has not happened."""
@@ -107,7 +107,7 @@ class KeyAdmin:
         return await self._run("key_inspect", keys, int(with_result), parse=partial(_parse_record, digest))
 
     async def resolve(self, record: KeyRecord, resolution: Resolution) -> bool:
-        """End the doubt that `record` shows. False if the key has changed since, and is left as it is."""
+        """Resolve the write that `record` shows. False if the key has changed since, and is left as it is."""
         happened = resolution.result is not None
         # A lookup that found nothing proves nothing if the attempt turns out to have gone on.
         ended_by = record.attempt_end_ms if resolution.is_verified and not happened else ""

@@ -88,7 +88,7 @@ class ClaimTerms:
     keep_ms: int
     is_outcome_optional: bool = False
     """For a read that no write refers to. A nearly full Redis does not store its result."""
-    keeps_doubt: bool = False
+    tracks_uncertainty: bool = False
     """Whether a failure that may have run is recorded and listed."""
     is_audited: bool = False
     description: tuple[bytes, ...] = ()
@@ -116,7 +116,9 @@ class Claim:
         self._context = context
         self._terms = terms
         self._takeover = int(terms.is_repeatable)  # `repeatable` in `lua/keys.lua`
-        self._keys = claim_keys(context, terms.digest)[: 3 if terms.is_audited else 2 if terms.keeps_doubt else 1]
+        self._keys = claim_keys(context, terms.digest)[
+            : 3 if terms.is_audited else 2 if terms.tracks_uncertainty else 1
+        ]
         self._description = (*terms.description, audit_keep_ms) if terms.is_audited else terms.description
         self._token = ""
         self._lease: Lease | None = None  # set from the moment that the key may be ours
@@ -217,7 +219,7 @@ class Claim:
         return self._write("key_release", arguments, is_vital=True)
 
     def record_late_answer(self, outcome: Outcome) -> None:
-        """End the doubt that this call recorded, if the key still holds it, with a success or a certain refusal."""
+        """Resolve this call's uncertain write, if the key still holds it, with a success or a certain refusal."""
         if outcome.error:
             entry, stored = ("failed", jsonio.dumps({"error": outcome.error.fields()})), (b"", b"")
         else:

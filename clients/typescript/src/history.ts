@@ -11,7 +11,7 @@ import type { CallError, Result } from "./results.js";
 const INVALID_CALL = new Set(["not_found", "schema", "conflict"]);
 /** Without an attempt, these can end a call before it has read its key. */
 const KEY_NOT_READ = new Set(["timeout", "transient"]);
-const DOUBT = "An earlier try of this request may have run the call.";
+const EARLIER_TRY = "An earlier try of this request may have run the call.";
 
 /** One sending of a request that may have reached a worker. */
 export class Try {
@@ -28,12 +28,12 @@ export class Try {
   }
 }
 
-/** The result to report: an earlier success wins over a failure, and an earlier doubt over "not run". */
+/** The result to report: an earlier success wins over a failure, and "may have run" over "not run". */
 export function reconcile(result: Result, earlier: readonly Try[]): Result {
   const { error } = result;
   if (!error) return result;
   const success = earlier.map((it) => it.results.get(result.index)).find((it) => it?.ok);
   if (success) return success;
   if (error.mayHaveRun || !earlier.some((it) => it.mayHaveRun(result, error))) return result;
-  return result.withError({ ...error, message: `${error.message} ${DOUBT}`, mayHaveRun: true });
+  return result.withError({ ...error, message: `${error.message} ${EARLIER_TRY}`, mayHaveRun: true });
 }

@@ -165,7 +165,7 @@ export abstract class ResendingExchange<Options extends RequestOptions> {
     return undefined;
   }
 
-  /** Begin a try. One that surely reached no worker is forgotten, so that it casts no doubt on a later result. */
+  /** Begin a try. One that surely reached no worker is forgotten, so that it makes no later result uncertain. */
   #post(): Promise<GatewayResponse> {
     const request = this.requestFor(this.#remainingOptions());
     const current = new Try();

@@ -167,7 +167,7 @@ export class TurnExchange extends ResendingExchange<RequestOptions & Room> {
   #turnOf<Message>(done: JsonObject): Turn<Message> {
     this.#checkToldOfEveryCall(done);
     const results = inCallOrder(this.results.values());
-    // Only the gateway knows which tools write. Where it has not judged a result, any doubt counts.
+    // Only the gateway knows which tools write. Where it has not judged a result, any that may have run counts.
     const writes = done.uncertain as string[] | undefined;
     const isWrite = (result: Result) => this.corrected.has(result.index) || (writes?.includes(result.id) ?? true);
     const uncertain = results.filter((result) => result.error?.mayHaveRun && isWrite(result));

@@ -52,7 +52,7 @@ function op.job_record(keys, token, handle, state, keep_ms, pause_ms, result, fa
   if state ~= 'succeeded' then
     redis.call('HSET', key, 'job_of', claimed, 'job_state', state, 'job', handle, 'job_due', now + pause_ms)
   end
-  if state ~= 'lost' then -- only that is a doubt
+  if state ~= 'lost' then -- only that is uncertain
     unlist(keys)
   end
   return 1

@@ -1,4 +1,4 @@
--- Keys from outside their calls: looking at them, finding the uncertain ones, and ending a doubt.
+-- Keys from outside their calls: looking at them, finding the uncertain ones, and resolving them.
 
 -- A key's state, or nothing if it is free. Its `version` is made of fields that every release writes, so it changes
 -- with every state, whoever changed it, and also when a lease merely runs out.
@@ -50,10 +50,10 @@ local function revoke_and_free(keys)
   free_key(keys)
 end
 
--- The one way out of doubt. Its three callers differ only in how they name the doubt that they mean:
+-- The one way to resolve a write. Its three callers differ only in how they name the record that they mean:
 --   a late answer   by the `token` of its attempt. It can overtake the record of its own timeout, and then finds
 --                   its claim still running
---   an operator     by the `version` that was read
+--   an admin        by the `version` that was read
 --   a lookup        by that too and, to call the write absent, by the time that its attempt must have `ended_by`
 -- With a `result` the write has happened. With '' it has not, and the key is freed. Returns whether it was done.
 function op.key_resolve(keys, token, version, ended_by, event, detail, keep_ms, result, content, is_verified)

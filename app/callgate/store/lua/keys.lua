@@ -12,13 +12,13 @@
 --   noted                                   the lease whose lapse is in the trail
 --   attempt_end                             when an uncertain write's attempt ended. While it goes on, this is a lease
 --   earlier                                 the error of the uncertain run that a repeatable call took over from
---   resolution, verified                    who ended the doubt, as JSON; and whether that was a lookup
+--   resolution, verified                    who resolved it, as JSON; and whether that was a lookup
 --   job, job_…                              see `jobs.lua`
 -- That release frees a key by deleting the fields that it knows, which leaves these behind for the next claim to find.
 -- So they count only while `claim` begins with `claimed`, and are read only after `claim_token` has said so.
 --
 -- keys[2] lists the keys whose outcome is open or uncertain, by when they became or will become so. It is given for
--- writes, and for repeatable tools whose doubts are kept too. keys[3] is the trail, and is given if it may be needed.
+-- writes, and for repeatable tools that are tracked like them. keys[3] is the trail, and is given if it may be needed.
 
 local KEY_FORMAT = '1'
 local REVOKED_MS = 60 * 60 * 1000 -- far longer than a command can linger in the network
