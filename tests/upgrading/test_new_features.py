@@ -11,6 +11,7 @@ from tests.faults.checks import UNKNOWN, fate
 from tests.jobs.backend import DONE, JobBackend, export
 from tests.support.configs import run, shop
 from tests.support.gateways import call
+from tests.upgrading.conftest import ROOT
 from tests.writes.admin import all_that_is_stored, events
 from tests.writes.test_verify import FOUND, VERIFY
 
@@ -34,6 +35,12 @@ def test_it_refuses_to_start_with_a_setting_that_it_does_not_know(old_env, tmp_p
     ended = run("serve", "-c", path, "--port", "0", env=old_env)
     assert ended.returncode == 1
     assert [name for name in (*NEW_POLICY, "auth") if f".{name}: is not a key" not in ended.stderr] == []
+
+
+def test_it_refuses_the_shipped_file_whose_keys_it_would_take_for_plain_text(old_env):
+    env = old_env | {"REDIS_PASSWORD": "secret"}
+    ended = run("check", "-c", ROOT / "deploy/callgate.yaml", env=env)
+    assert (ended.returncode, "keep_alive_s: is not a key" in ended.stdout + ended.stderr) == (1, True)
 
 
 async def test_it_takes_a_file_or_a_credential_in_a_value_for_plain_text(start_old, backend):
