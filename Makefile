@@ -12,6 +12,8 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/installed
 	@$(BIN)/callgate demo
 
+# Reading the agent frameworks' types takes most of a first run of mypy. Their adapters' tests are left out too.
+quick: export MYPY_FLAGS := --exclude app/callgate/integrations
 quick: lint
 	$(BIN)/python -m pytest -p tests.quick -n $(WORKERS) --dist worksteal
 
@@ -27,7 +29,7 @@ lint-style: .venv/installed-dev
 	$(BIN)/lint-imports
 
 lint-types: .venv/installed-dev
-	$(BIN)/mypy
+	$(BIN)/mypy $(MYPY_FLAGS)
 
 # Like a test whose program is missing, this is skipped without npm, except in CI.
 ifneq ($(CI)$(shell command -v npm),)
