@@ -41,3 +41,10 @@ async def test_from_the_root_to_a_request_with_a_key_behind_a_prefix(visit, star
     await page.get_by_role("button", name="Execute").click()
     await expect(page.locator(".live-responses-table")).to_contain_text('"name": "write"')
     await expect(page.locator(".errors-wrapper")).to_have_count(0)
+
+
+@pytest.mark.parametrize("page", ["/ui", "/docs"])
+async def test_a_slash_after_the_address_of_a_page_needs_no_key(start, page):
+    gateway = await start(clients={"agent": {"api_key": "agent-key"}})
+    response = await gateway.http.get(f"{page}/", follow_redirects=True)
+    assert (response.status_code, response.url.path) == (200, page)

@@ -43,6 +43,12 @@ async def lead_to_status_page() -> RedirectResponse:
     return RedirectResponse("ui")
 
 
+@router.get("/ui/")
+@router.get("/docs/")
+async def drop_final_slash(request: Request) -> RedirectResponse:
+    return RedirectResponse(f"../{request.scope['path'].split('/')[-2]}")
+
+
 @router.get("/ui")
 async def show_status_page() -> HTMLResponse:
     style, script = _source(*_STYLES), _source(*_SCRIPTS)
