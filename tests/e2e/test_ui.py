@@ -66,6 +66,9 @@ async def test_an_admin_signs_in_and_frees_an_uncertain_write(visit, start, back
     page = await visit(gateway)
     for key, refusal in (
         ("wrong", "does not know that key"),
+        ("Bearer clé-鍵", 'without "Bearer"'),
+        ("  ", "does not know that key"),
+        ("\x1b[0mkey", "control character"),
         ("agent-key", "may call tools, but not open"),
         ("clé-鍵", ""),
     ):

@@ -5,6 +5,7 @@ import re
 from playwright.async_api import expect
 
 from tests.e2e.test_ui import MARKUP
+from tests.e2e.test_ui_overview import refresh
 from tests.support.gateways import call
 
 PHONE = {"width": 390, "height": 800}
@@ -129,3 +130,31 @@ async def test_it_claims_nothing_for_a_silent_worker_or_a_forgotten_batch(
     await expect(page.locator("#batch")).to_contain_text("no longer knows this batch")
     await expect(page.locator("a.row .pill")).to_have_text("not known")
     await expect(page.locator("#batch .heading")).not_to_contain_text("running")
+
+
+async def test_it_does_not_say_that_an_unwatched_lost_call_made_no_attempt(
+    visit, start, start_process, backend, on_redis
+):
+    settings = {"backends": backend.config(), "lease_ms": 1000, **on_redis}
+    owner, other = await start_process(**settings), await start(**settings)
+    stream = await owner.stream(call("charge", "write", "hold"))
+    await backend.reached()
+    follower = await other.follow(stream.batch_id)
+    owner.kill()
+    await follower.rest()
+    page = await visit(other, f"#?batch={stream.batch_id}&call=0")
+    await expect(page.locator(".details")).to_contain_text("Attemptsnot known")
+    await expect(page.locator("a.row i.mark")).to_have_count(0)
+
+
+async def test_a_batch_that_was_not_found_is_shown_once_it_is_listed(visit, start, backend):
+    gateway = await start(backends=backend.config())
+    page = await visit(gateway, "#?batch=")
+    await expect(page.locator("#batch")).to_contain_text("No batch to show")
+    await page.route("**/v1/status/batches/*", lambda route: route.fulfill(status=404))  # as if Redis lost it
+    await gateway.stream(call("long", "write", "hold"))
+    await refresh(page)
+    await expect(page.locator("#batch")).to_contain_text("No such batch")
+    await page.unroute("**/v1/status/batches/*")
+    await refresh(page)
+    await expect(row(page, "long")).to_contain_text("running since")

@@ -8,7 +8,7 @@ import signal
 from playwright.async_api import expect
 
 from callgate.backends import contact
-from tests.approvals.people import ask
+from tests.approvals.people import ask, decide
 from tests.e2e.test_ui import MARKUP
 from tests.jobs.backend import JobBackend, export
 from tests.reload.conftest import path, serve  # noqa: F401
@@ -165,6 +165,37 @@ async def test_a_tool_is_switched_off_and_on(visit, start, backend):
     await dialog.get_by_role("button", name="Switch on").click()
     await expect(page.locator("#trail td.why")).to_have_text(["Ops & Co", f"Ops & Co: {MARKUP}"])
     assert (await gateway.one(call("b")))["status"] == "ok"
+
+
+async def test_the_focus_stays_near_a_tile_or_a_button_that_goes(visit, start, backend):
+    gateway = await start(backends=backend.config({"write": {"audit": True}, "read": {}}))
+    await gateway.batch(*(call(f"c{n}") for n in range(60)))
+    await gateway.http.put("/v1/tools/read/disabled", json={"reason": "It misbehaves."})
+    page = await visit(gateway)
+    await page.get_by_role("link", name="Switched off").focus()
+    await gateway.http.delete("/v1/tools/read/disabled")
+    await refresh(page)
+    await expect(page.locator("#tiles")).to_be_focused()
+
+    await page.get_by_role("button", name="Search further back").press("Enter")
+    await expect(page.get_by_label("Audit trail")).to_be_focused()
+
+
+async def test_a_decision_without_an_answer_is_in_doubt_only_until_its_outcome_is_known(visit, start, backend):
+    gateway = await start(backends=backend.config({"guarded": {"approval": True}}))
+    approval_id = await ask(gateway, call("held", "guarded"))
+    page = await visit(gateway)
+    await page.route("**/decision", lambda route: route.abort())
+    await page.get_by_role("button", name="Approve").click()
+    doubt = page.get_by_text("not known whether this was done")
+    await expect(doubt).to_be_visible()
+    await decide(gateway, approval_id)
+    await refresh(page)
+    await expect(page.locator(".approval .pill")).to_have_text("approved")
+    await expect(doubt).to_be_hidden()
+
+    await page.get_by_role("button", name="Clear decided").press("Enter")
+    await expect(page.locator("#inbox")).to_be_focused()
 
 
 async def test_a_tool_is_removed_while_its_dialog_is_open(visit, serve, backend):  # noqa: F811

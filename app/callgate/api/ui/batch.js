@@ -33,6 +33,10 @@ class BatchView {
     this.#keepOutline();
   }
 
+  get wasNeverThere() {
+    return !this.#outline && this.#problem?.status < 500;
+  }
+
   close() {
     this.#left.abort();
   }
@@ -85,8 +89,7 @@ class BatchView {
 
   /** A batch that was seen once is asked for even after a 404, since a live worker stores it again if Redis loses it. */
   async #until(isOver, step) {
-    const wasNeverThere = () => !this.#outline && this.#problem?.status < 500;
-    while (!isOver() && !wasNeverThere() && !this.#left.signal.aborted) {
+    while (!isOver() && !this.wasNeverThere && !this.#left.signal.aborted) {
       await step();
       await pause(OUTLINE_MS);
     }

@@ -35,7 +35,8 @@ function answeredCall(result, activity, batch) {
     state: result.error?.kind ?? result.status,
     remark: result.replayed ? "replayed" : result.attempts ? duration(result.duration_ms) : "",
     tries: tries.length ? tries : reported, // the result that stands in for a dead worker's knows of no attempt
-    seenUntil: batch.activity?.at_ms,
+    seenUntil: batch.activity?.at_ms ?? 0,
+    isLost: batch.state === "lost" && result.error?.kind === "outcome_unknown" && !result.attempts && !result.replayed,
   };
 }
 

@@ -35,11 +35,12 @@ function draw(parent, ...children) {
   for (const list of [parent.closest(".arrows"), ...parent.querySelectorAll(".arrows")]) if (list) keepOneTabStop(list);
 }
 
-/** Where the focus is to be after drawing, best first: where it is, on the nearest link of its list, or on its card. */
+/** Where the focus is to be after drawing, best first: where it is, on the nearest link of its list, or on its section. */
 function focusCandidates(focused) {
   const links = linksIn(focused.closest(".arrows"));
   const place = links.indexOf(focused);
-  return [focused, ...links.slice(place + 1), ...links.slice(0, place).reverse(), focused.closest(".card[tabindex]")].filter(Boolean);
+  const section = focused.closest(":is(.card, nav)[tabindex]");
+  return [focused, ...links.slice(place + 1), ...links.slice(0, place).reverse(), section].filter(Boolean);
 }
 
 function patchChildren(parent, wanted) {

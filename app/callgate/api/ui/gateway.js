@@ -1,6 +1,7 @@
 // Talking to the gateway. Paths are relative, so the page also works behind a proxy's prefix.
 
 const KEY_ITEM = "callgate.key";
+const NOT_IN_A_HEADER = /[\x00-\x08\x0a-\x1f\x7f]/;
 const TIMEOUT_MS = 10_000;
 
 /** An answer with an error's status. Any other error of a request means that no answer came. */

@@ -64,9 +64,10 @@ function showBatch() {
   const [first] = runningFirst(status.batches ?? []);
   if (first && !opened().batch) history.replaceState(null, "", address({ batch: first.batch_id }));
   const id = opened().batch;
-  if (id !== batchView?.id) {
+  const hasTurnedUp = batchView?.wasNeverThere && status.batches?.some((it) => it.batch_id === id);
+  if (id !== batchView?.id || hasTurnedUp) {
     closeBatch();
-    batchView = id && new BatchView(id);
+    if (id) batchView = new BatchView(id);
   }
   if (!batchView) draw(byId("batch"), notice("No batch to show", "Its waits, attempts and results will be drawn here."));
 }
@@ -93,6 +94,14 @@ function closeStatus() {
   for (const dialog of document.querySelectorAll("dialog")) dialog.close();
 }
 
+function signIn() {
+  const key = byId("api-key").value.trim();
+  byId("sign-in").reset();
+  if (NOT_IN_A_HEADER.test(key)) return draw(byId("refusal"), "That key holds a control character, so it cannot be sent. Copy it again.");
+  sessionStorage.setItem(KEY_ITEM, key);
+  refresh();
+}
+
 function askForKey(refusal) {
   draw(byId("refusal"), explainRefusal(refusal));
   sessionStorage.removeItem(KEY_ITEM);
@@ -109,7 +118,9 @@ function explainRefusal({ status: httpStatus, message }) {
     return "This gateway has no API keys, so a browser may open it only as localhost. Use that name, or add clients to its configuration.";
   }
   if (httpStatus === 403) return "That key may call tools, but not open this page. Ask for the key of an admin or an approver.";
-  if (!sessionStorage.getItem(KEY_ITEM)) return null;
+  const key = sessionStorage.getItem(KEY_ITEM);
+  if (key === null) return null;
+  if (/\bbearer\s/i.test(key)) return 'Enter the key alone, without "Bearer" before it.';
   if (byId("status").hidden) return "This gateway does not know that key. Check that you copied all of it.";
   return "The gateway no longer accepts your key. It may have been replaced.";
 }
@@ -139,11 +150,7 @@ const on = (id, type, listener) => byId(id).addEventListener(type, listener);
 const refreshWithTrail = () => refresh().then(searchTrail);
 
 document.addEventListener("submit", (event) => event.target.method === "dialog" || event.preventDefault());
-on("sign-in", "submit", () => {
-  sessionStorage.setItem(KEY_ITEM, byId("api-key").value.trim());
-  byId("sign-in").reset();
-  refresh();
-});
+on("sign-in", "submit", signIn);
 on("sign-out", "click", () => {
   sessionStorage.removeItem(KEY_ITEM);
   location.reload();
@@ -158,7 +165,10 @@ on("switch", "submit", () => switchTool().then(refreshWithTrail));
 on("result", "input", checkResult);
 on("search", "submit", searchTrail);
 on("older", "click", searchFurther);
-on("clear-inbox", "click", () => clearInbox());
+on("clear-inbox", "click", () => {
+  clearInbox();
+  if (!approvalCards.size) byId("inbox").focus({ preventScroll: true }); // an empty inbox hides this button
+});
 on("inbox-filter", "input", filterInbox);
 for (const id of ["batch-list-filter", "uncertain-filter", "tool-filter"]) on(id, "input", drawStatus);
 on("key", "close", () => leaveDialog("key", "writes"));

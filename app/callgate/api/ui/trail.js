@@ -50,6 +50,7 @@ function drawTrail() {
   if (!trailSearch || trailSearch.isRunning) return;
   const { error, next } = trailSearch;
   draw(byId("trail"), error ? trailFailure(error) : trailEntries(trailSearch));
+  if (!next && document.activeElement === byId("older")) byId("trail").closest(".card").focus({ preventScroll: true });
   byId("trail-end").hidden = !next;
   draw(byId("trail-state"), next && `Searched back to ${dateAndTime(parseInt(next))}`);
 }

@@ -34,12 +34,13 @@ function waterfall(batch, calls, ticks, chosen) {
 }
 
 function bars(call) {
-  const end = call.status ? call.started_ms + call.duration_ms : call.seenUntil;
+  const hasEnd = call.status && !call.isLost;
+  const end = hasEnd ? call.started_ms + call.duration_ms : call.seenUntil;
   const attemptBar = (attempt) => {
     if (attempt.ended_ms == null) return bar(`open.${call.state === "running" ? "busy" : "plain"}`, attempt.started_ms, call.seenUntil);
     return bar(`attempt.${attemptTone(attempt, call)}`, attempt.started_ms, attempt.ended_ms);
   };
-  return [bar("wait", 0, end), call.tries.map(attemptBar), call.status && !call.tries.length && bar(`mark.${callTone(call)}`, end, end)];
+  return [bar("wait", 0, end), call.tries.map(attemptBar), hasEnd && !call.tries.length && bar(`mark.${callTone(call)}`, end, end)];
 }
 
 function attemptTone(attempt, call) {
@@ -73,7 +74,7 @@ function callDetails(call) {
       Tool: el("code", call.name),
       State: call.status ? call.state : `${call.state} ${call.remark}`,
       "Waited for": call.waited_for == null ? null : el("code", call.waited_for),
-      Attempts: call.status && !call.tries.length ? "none" : null,
+      Attempts: call.status && !call.tries.length ? (call.isLost ? "not known" : "none") : null,
       "HTTP status": call.error?.http_status,
       "May have run": call.error && (call.error.may_have_run ? "yes" : "no"),
       Key: call.key_digest && link("a", { key: call.key_digest }, el("code", `${call.key_digest.slice(0, 16)}…`)),
