@@ -135,6 +135,7 @@ async def test_without_redis_it_does_not_claim_that_all_is_well(visit, start, ba
         gateway = await start(backends=backend.config(), redis_url=redis.url)
     page = await visit(gateway)
     await expect(page.locator(".tile strong")).to_have_text(["Down", "Not known", "0", "?"])
+    await expect(page.locator(".tile.good")).to_have_count(0)
     await expect(page.locator("#uncertain")).to_contain_text("Not known")
 
 

@@ -172,7 +172,7 @@ async def test_the_focus_stays_near_a_tile_or_a_button_that_goes(visit, start, b
     await gateway.batch(*(call(f"c{n}") for n in range(60)))
     await gateway.http.put("/v1/tools/read/disabled", json={"reason": "It misbehaves."})
     page = await visit(gateway)
-    await page.get_by_role("link", name="Switched off").focus()
+    await page.get_by_role("link", name="Disabled tools").focus()
     await gateway.http.delete("/v1/tools/read/disabled")
     await refresh(page)
     await expect(page.locator("#tiles")).to_be_focused()
@@ -181,7 +181,7 @@ async def test_the_focus_stays_near_a_tile_or_a_button_that_goes(visit, start, b
     await expect(page.get_by_label("Audit trail")).to_be_focused()
 
 
-async def test_a_decision_without_an_answer_is_in_doubt_only_until_its_outcome_is_known(visit, start, backend):
+async def test_a_decision_without_an_answer_is_uncertain_only_until_its_outcome_is_known(visit, start, backend):
     gateway = await start(backends=backend.config({"guarded": {"approval": True}}))
     approval_id = await ask(gateway, call("held", "guarded"))
     page = await visit(gateway)

@@ -74,7 +74,7 @@ async function decide(id, approve, note) {
     await request(`${approvalPath(id)}/decision`, { method: "POST", body });
     draw(card.querySelector("p"));
   } catch (error) {
-    draw(card.querySelector("p"), el(error.status < 500 ? "span" : "span.doubt", error.message));
+    draw(card.querySelector("p"), el(error.status < 500 ? "span" : "span.unanswered", error.message));
   }
   await showOutcome(id);
   card.ariaBusy = null;
@@ -89,7 +89,7 @@ async function showOutcome(id) {
   const remark = [approval.by && `by ${approval.by}`, approval.note].filter(Boolean).join(": ");
   const state = APPROVAL_TONES[approval.state] === "good" ? "approved" : approval.state;
   card.classList.add("ended");
-  card.querySelector(".doubt")?.remove();
+  card.querySelector(".unanswered")?.remove();
   const decision = card.querySelector(".decision");
   if (decision.contains(document.activeElement)) set(decision, { tabIndex: -1 }).focus({ preventScroll: true });
   decision.replaceChildren(pill(APPROVAL_TONES[state] ?? "warn", state), clipped("span.quiet", remark));

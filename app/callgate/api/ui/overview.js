@@ -64,15 +64,16 @@ function backendsTile({ backends }) {
   });
 }
 
-function breakersTile({ tools }) {
+function breakersTile({ store, tools }) {
   const open = tools.filter((tool) => tool.breaker.state === "open");
-  const remark = namesOf(open) || `of ${tools.length} tools`;
-  return tile({ title: "Open breakers", tone: open.length ? "bad" : "good", figure: open.length, remark, target: "tool-list" });
+  const [calmTone, scope] = store.problem ? ["plain", "as far as this worker knows"] : ["good", `of ${tools.length} tools`];
+  const remark = namesOf(open) || scope;
+  return tile({ title: "Open breakers", tone: open.length ? "bad" : calmTone, figure: open.length, remark, target: "tool-list" });
 }
 
 function disabledTile(status) {
   const off = allTools(status).filter((tool) => tool.disabled);
-  return off.length > 0 && tile({ title: "Switched off", tone: "warn", figure: off.length, remark: namesOf(off), target: "tool-list" });
+  return off.length > 0 && tile({ title: "Disabled tools", tone: "warn", figure: off.length, remark: namesOf(off), target: "tool-list" });
 }
 
 function uncertainTile({ store, uncertain_writes: writes, uncertain_total: total }) {
