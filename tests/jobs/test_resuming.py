@@ -8,6 +8,8 @@ import pytest
 
 from callgate.api import key_shapes
 from callgate.store.records import claim_keys
+from tests.disabling.switch import disable, enable
+from tests.faults.checks import cancel
 from tests.jobs.backend import ACCEPTED, DONE, export, failure, mail
 from tests.jobs.test_polling import RENDER
 from tests.support.system import eventually
@@ -127,6 +129,19 @@ async def test_a_resend_repeats_a_repeatable_submission_only_if_its_answer_was_s
     gateway = await serve(idempotent=True, max_attempts=1)
     assert [failure(await gateway.one(export(answer))) for _ in range(2)] == [("transient", True)] * 2
     assert len(jobs.submissions) == submissions
+
+
+@pytest.mark.parametrize("kind", ["disabled", "cancelled"])
+async def test_a_submission_that_is_stopped_between_its_retries_is_repeated_by_a_resend(start, jobs, kind):
+    gateway = await start(backends=jobs.config(idempotent=True, max_wait_ms=200_000))
+    refused = export({"status": 502, "headers": {"Retry-After": "100"}})
+    stream = await gateway.stream(refused, progress=True)
+    await stream.next("retry")
+    await (disable(gateway, "export") if kind == "disabled" else cancel(gateway, stream.batch_id))
+    assert failure(await stream.next()) == (kind, True)
+    await enable(gateway, "export")
+    resent = await gateway.one(refused, budget=1)
+    assert (failure(resent), len(jobs.submissions)) == (("transient", True), 2)
 
 
 async def test_an_idempotent_submission_whose_202_is_late_is_not_retried(serve, jobs):
