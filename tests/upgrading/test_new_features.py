@@ -43,6 +43,14 @@ def test_it_refuses_the_shipped_file_whose_keys_it_would_take_for_plain_text(old
     assert (ended.returncode, "keep_alive_s: is not a key" in ended.stdout + ended.stderr) == (1, True)
 
 
+def test_it_refuses_to_start_with_a_new_flag_or_a_tool_that_takes_its_context(old_env, tmp_path):
+    (tmp_path / "mine.py").write_text("import callgate\n\ndef tool(call: callgate.CallContext): ...")
+    (path := tmp_path / "callgate.yaml").write_text("backends: {mine: {type: python, module: mine, tools: {tool: {}}}}")
+    for flags, unknown in ([], "CallContext"), (["--watch"], "--watch"):
+        ended = run("serve", "-c", path, "--port", "0", *flags, env=old_env)
+        assert (ended.returncode > 0, unknown in ended.stderr) == (True, True)
+
+
 async def test_it_takes_a_file_or_a_credential_in_a_value_for_plain_text(start_old, backend):
     headers = {"X-Secret": "${file:/run/secrets/shop}", "X-Token": "{credentials.token}"}
     old = await start_old(backends=backend.config(headers=headers), clients={"agent": {"api_key": "${file:key}"}})
@@ -89,12 +97,15 @@ async def test_it_submits_no_job_twice_but_takes_its_own_202_for_the_result(star
     await jobs.polled()
     assert fate(await old.one(export())) == UNKNOWN
     jobs.will(DONE)
-    await stream.rest()
+    key = f"/v1/keys/{(await stream.rest())['a']['key_digest']}"
     assert ((await old.one(export()))["result"], len(jobs.submissions)) == (DONE["body"], 1)
 
     polls = len(jobs.polls)
     assert [fate(await it.one(export(key="own"))) for it in (old, new)] == ["ran", "replayed"]
     assert len(jobs.polls) == polls
+
+    assert (await old.http.post(f"{key}/resolve", json={"happened": True})).status_code == 404
+    assert [(await it.http.delete(key, headers={"If-Match": '"stale"'})).status_code for it in (new, old)] == [412, 204]
 
 
 async def test_it_refuses_new_fields_and_routes_and_dies_of_a_reload(start_old, backend):
