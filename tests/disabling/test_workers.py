@@ -8,7 +8,7 @@ import time
 import pytest
 
 from tests.disabling.switch import OFF, disable, enable, switches
-from tests.faults.checks import fate, fates, recovered
+from tests.faults.checks import NOT_RUN, fate, fates, recovered
 from tests.faults.filling import fill
 from tests.support.gateways import call
 from tests.support.proxy import RedisProxy
@@ -129,7 +129,7 @@ async def test_a_full_redis_takes_it(start, backend, redis):
     assert fate(await gateway.one(call("a"))) == OFF
 
 
-async def test_changes_by_two_workers_at_once_all_count_on_a_cluster(start, stack, backend, tmp_path):
+async def test_on_a_cluster_changes_at_once_all_count_and_hold_without_their_node(start, stack, backend, tmp_path):
     cluster = await stack.enter_async_context(Cluster(tmp_path))
     tools = {f"tool_{number}": {} for number in range(10)}
     workers = [await start(backends=backend.config(tools), drain_s=0, **cluster.settings) for _ in range(2)]
@@ -137,6 +137,11 @@ async def test_changes_by_two_workers_at_once_all_count_on_a_cluster(start, stac
     for worker in workers:
         assert (await switches(worker)).keys() == tools.keys()
         assert fate(await worker.one(call("a", "tool_0", key="k"))) == OFF
+
+    cluster.owner_of(workers[0].parts.store.disabled._key).kill()
+    newcomer = await start(backends=backend.config(tools), drain_s=0, **cluster.settings)
+    writes = [call(tool, tool, key="k") for tool in tools]
+    assert (set(fates(await newcomer.results(*writes)).values()), backend.count()) == ({NOT_RUN}, 0)
 
 
 async def test_a_redis_that_returns_with_older_data_undoes_no_change(start, backend, redis):

@@ -13,7 +13,7 @@ from callgate.dispatch.admission import StartOver
 from callgate.dispatch.attempt import RunningAttempt
 from callgate.dispatch.call import OpenCall
 from callgate.dispatch.disabling import check_enabled, is_disabled
-from callgate.dispatch.keys import CallKey
+from callgate.dispatch.keys import CallKey, store_is_down
 from callgate.dispatch.states import CallState
 from callgate.model import Kind, Outcome, Refused, TokenFault
 from callgate.store import BatchLog
@@ -32,6 +32,8 @@ async def confirm(call: OpenCall) -> None:
         await disabled.refresh()
     await call.admission.confirm()
     check_enabled(call)
+    if not disabled.is_known and call.tool.tracks_uncertainty and call.plan.key_digest:
+        raise store_is_down()
     if not call.allows_sending:
         raise Refused(Kind.TRANSIENT, _CLAIM_LAPSED)
 

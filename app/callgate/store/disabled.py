@@ -64,6 +64,8 @@ class DisabledTools:
     def __init__(self, context: StoreContext, audit_keep_ms: int) -> None:
         self.tools: Mapping[str, Disabled] = {}
         """By name. It may name tools that this worker's configuration does not have."""
+        self.is_known = False
+        """Whether the record has ever been read. In a cluster, its node may be down while others take writes."""
         self.on_change: Callable[[], None] = lambda: None
         self._pipeline = context.pipeline
         self._signals = context.signals
@@ -122,6 +124,7 @@ class DisabledTools:
             self._next_read, now = None, time.monotonic()
             with contextlib.suppress(StoreError):
                 await self._read()
+                self.is_known = True
             self._asked_at = now
 
     async def _read(self) -> int:
