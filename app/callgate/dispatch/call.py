@@ -14,7 +14,7 @@ from callgate.dispatch.keys import NO_KEY, CallKey
 from callgate.dispatch.observer import CallInfo
 from callgate.dispatch.order import Step
 from callgate.dispatch.plan import Plan
-from callgate.dispatch.states import CallState, CallStatus, KeyAction
+from callgate.dispatch.states import CallStatus, KeyAction
 from callgate.model import Error, Kind, Outcome, Result
 from callgate.registry import Tool
 
@@ -73,14 +73,13 @@ class OpenCall:
         """Keep the cause of the attempt that has just failed, for whoever watches the batch now or later."""
         self.attempt_errors = self.attempt_errors or {}
         self.attempt_errors[len(self.attempts_ms)] = replace(error, message=error.message[:_MAX_KEPT_MESSAGE_CHARS])
+        self.key.note_attempt_error(error)
 
     def leave_key(self, outcome: Outcome) -> asyncio.Future[None] | None:
         """Record the outcome under the key, or release the key, as the call's state demands."""
         attempt, self.attempt = self.attempt, None  # it would keep the outcome in memory
         if self.status.key_action is KeyAction.RELEASE:
             return self.key.release(outcome.error)
-        if outcome.error and not outcome.job and self.tool.policy.job:
-            outcome = self._answered_submission() or outcome
         return self.key.record(outcome, attempt.unfinished_work if outcome.error and attempt else None)
 
     def leave_approval(self) -> asyncio.Future[None] | None:
@@ -105,18 +104,6 @@ class OpenCall:
             self.step.waited_for,
             plan.tool.policy.max_result_chars if plan.tool else None,
         )
-
-    def _answered_submission(self) -> Outcome | None:
-        """The backend's error, if it answered the last attempt that may have run.
-
-        A resend submits a job again only if its key shows such an answer. So what has ended the call since then,
-        such as a cancel or a refused connection, must not take its place there.
-        """
-        errors = self.attempt_errors or {}
-        if len(self.attempts_ms) not in errors and self.status.state is not CallState.STARTING:
-            return None
-        doubts = [error for error in errors.values() if error.may_have_run]
-        return Outcome(error=doubts[-1]) if doubts and doubts[-1].http_status else None
 
     def _as_told(self, failure: Outcome) -> Outcome:
         """With `may_have_run` as the call has found it, and without the redacted values that a fault may quote."""

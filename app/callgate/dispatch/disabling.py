@@ -13,6 +13,7 @@ from collections.abc import Callable
 
 from callgate.dispatch.aborts import AbortReason
 from callgate.dispatch.call import OpenCall
+from callgate.dispatch.keys import store_is_down
 from callgate.dispatch.states import CallState
 from callgate.model import Error, Kind, Refused
 from callgate.store import StoreError
@@ -31,6 +32,13 @@ def check_enabled(call: OpenCall) -> None:
     """Raises `Refused`."""
     if is_disabled(call):
         raise Refused.because(_error(call))
+
+
+def confirm_enabled(call: OpenCall) -> None:
+    """As `check_enabled`. A keyed write is also refused by a worker that has never been able to read the switches."""
+    check_enabled(call)
+    if not call.context.worker.store.disabled.is_known and call.tool.tracks_uncertainty and call.plan.key_digest:
+        raise store_is_down()
 
 
 def answer_if_waiting(call: OpenCall, abort: Abort) -> None:

@@ -43,12 +43,17 @@ class JobKey(StoredKey):
         self._policy = plan.tool.policy.job
         self._is_write = plan.tool.is_write
         self._turns = JobTurns()
+        self._backends_error: Error | None = None  # its answer to the last submission that may have run
         if not plan.tool.policy.read_only:  # an answer that nobody saw may have accepted the job
             self._claim.repeat_only_after_a_status()
 
+    def note_attempt_error(self, error: Error) -> None:
+        if error.may_have_run:
+            self._backends_error = error if error.http_status else None
+
     def record(self, outcome: Outcome, attempt: asyncio.Future[Outcome] | None = None) -> asyncio.Future[None] | None:
         if not outcome.job:
-            return super().record(outcome, attempt)
+            return super().record(self._with_backends_error(outcome), attempt)
         record = partial(self._claim.record_job, outcome, self._policy.pause_ms(outcome.job.retry_after_ms))
         # A turn that reached Redis after the call has left the job would mark it as followed again.
         turn = self._turns.last_operation
@@ -64,6 +69,16 @@ class JobKey(StoredKey):
     def turns(self, handle: str) -> JobTurns:
         self._turns = self._claim.job_turns(handle)
         return self._turns
+
+    def _with_backends_error(self, outcome: Outcome) -> Outcome:
+        """A resend submits the job again only if the key shows that the backend answered the last submission.
+
+        So what has ended the call since that answer, such as a cancel between retries, must not take its place.
+        """
+        is_unanswered = self._status.state in (CallState.SENT, CallState.DETACHED)
+        if outcome.error and not outcome.error.http_status and self._backends_error and not is_unanswered:
+            return Outcome(error=self._backends_error)
+        return outcome
 
 
 async def _once_done(earlier: asyncio.Future[object], record: Callable[[], asyncio.Future[None]]) -> None:

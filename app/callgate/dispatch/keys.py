@@ -59,6 +59,9 @@ class CallKey:
     def on_claimed_elsewhere(self, listener: Callable[[], None]) -> None:
         """Call `listener` if another call takes the key before this one looks at it again or releases it."""
 
+    def note_attempt_error(self, error: Error) -> None:
+        """An attempt under the key has failed, and may be retried."""
+
     def release(self, error: Error | None = None) -> asyncio.Future[None] | None:
         return None
 

@@ -12,8 +12,8 @@ from callgate.dispatch import retry
 from callgate.dispatch.admission import StartOver
 from callgate.dispatch.attempt import RunningAttempt
 from callgate.dispatch.call import OpenCall
-from callgate.dispatch.disabling import check_enabled, is_disabled
-from callgate.dispatch.keys import CallKey, store_is_down
+from callgate.dispatch.disabling import check_enabled, confirm_enabled, is_disabled
+from callgate.dispatch.keys import CallKey
 from callgate.dispatch.states import CallState
 from callgate.model import Kind, Outcome, Refused, TokenFault
 from callgate.store import BatchLog
@@ -31,9 +31,7 @@ async def confirm(call: OpenCall) -> None:
     if (disabled := call.context.worker.store.disabled).is_stale:
         await disabled.refresh()
     await call.admission.confirm()
-    check_enabled(call)
-    if not disabled.is_known and call.tool.tracks_uncertainty and call.plan.key_digest:
-        raise store_is_down()
+    confirm_enabled(call)
     if not call.allows_sending:
         raise Refused(Kind.TRANSIENT, _CLAIM_LAPSED)
 

@@ -82,7 +82,7 @@ class DisabledTools:
     @property
     def is_stale(self) -> bool:
         """Whether the copy may be a second behind, as after the worker was paused or Redis was away."""
-        return time.monotonic() - self._asked_at > self._fresh_s
+        return not self.is_known or time.monotonic() - self._asked_at > self._fresh_s
 
     async def refresh(self) -> None:
         """Bring the copy up to date, if Redis can be reached."""
