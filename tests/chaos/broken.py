@@ -111,8 +111,8 @@ BROKEN_COPIES = [
         "No limits hold while Redis is down",
         checks.over_limit_alone,
         "store/limits.py",
-        old="places = self._places.get(limit.key)\n",
-        new="places = None\n",
+        old="if len(ends) + len(self._holders.get(limit.key, ())) >= limit.capacity:",
+        new="if False:",
     ),
     BrokenCopy(
         "tenants-per-worker",

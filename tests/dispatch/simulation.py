@@ -61,7 +61,7 @@ class Permit:
         await worker.clock.sleep(0.001)  # the reply takes time, in which a place may come free
         return LimitExceeded(full[0], retry_ms=10**9) if full else None
 
-    def release(self, was_used):
+    def release(self):
         for limit in self._limits if self._is_held else ():
             self._worker.used[limit.key] -= 1
             self._worker.signals.notify(limit.key)
@@ -110,7 +110,7 @@ class Worker:
                 await self.clock.sleep(takes)
             finally:
                 if permit:
-                    permit.release(was_used=True)
+                    permit.release()
             admission.end_attempt(Verdict.NONE, 0, None)
         except Refused as refused:
             self.refused[name] = refused.error.kind, self.clock.time

@@ -42,7 +42,7 @@ async def test_a_call_without_a_key_or_stored_events_makes_none(trips_of):
     assert await trips_of(call("a", "read"), resumable=False) == []
 
 
-async def test_a_keyed_write_under_limits_makes_three(trips_of):
+async def test_a_keyed_write_under_limits_makes_three(trips_of, monkeypatch):
+    monkeypatch.setattr("callgate.store.limits._REPORT_S", 60)  # a slow call adds a trip, but does not wait for it
     trips = await trips_of(call("a", "limited", key="k"), resumable=False)
-    trips = [names for names in trips if names != ["limits_renew"]]  # nothing waits for a renewal
-    assert trips == [["key_claim"], ["limits_take"], ["key_record", "limits_release"]]
+    assert trips == [["key_claim"], ["limits_take"], ["key_record", "limits_release", "limits_sent"]]

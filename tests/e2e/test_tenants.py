@@ -85,7 +85,8 @@ async def test_idle_tenants_cost_nothing(start, backend, on_redis, shared_redis,
     gateway = await start(backends=backend.config(per=per), **on_redis)
     await asyncio.gather(*(gateway.batch(call("a"), call("b"), headers=sender(tenant=f"T{n}")) for n in range(20)))
     queues, own = gateway.parts.dispatcher._worker.queues, gateway.parts.store.limiter._own
-    await eventually(lambda: not (own._places or shared_redis.client.keys(f"{on_redis['key_prefix']}:*:per:*")))
+    await eventually(lambda: not (own._holders or own._window_ends))
+    await eventually(lambda: not (shared_redis.client.keys(f"{on_redis['key_prefix']}:*:per:*")))
     assert (queues._queues, queues._groups) == ({}, {})
     assert "T1" not in (await gateway.http.get("/metrics")).text
 

@@ -6,31 +6,33 @@ import pytest
 
 from callgate.store import limits, node_queue
 from tests.support.gateways import call
+from tests.support.redis_server import RedisServer
 from tests.support.system import eventually
+
+WINDOW_MS = 60_000 + limits._RATE_MARGIN_MS
 
 
 @pytest.fixture
 def held_up(start_on, on_redis, shared_redis, proxy, backend, monkeypatch):
-    """Runs a call whose place is granted, but heard of only once `is_time` of its score. Gives how far that moved."""
+    """Runs a call that hears of its place only `delay_ms` after the grant. Gives how long that lasts from then."""
     monkeypatch.setattr(node_queue, "_TIMEOUT_TICKS", 1000)
 
-    async def held_up(rate, is_time):
-        gateway = await start_on(proxy, backends=backend.config(rate_limit=rate), **on_redis)
+    async def held_up(delay_ms, *, loses_report=False, **settings):
+        gateway = await start_on(proxy, backends=backend.config(rate_limit="1/m"), **on_redis, **settings)
         trap, key = proxy.trap("limits_take", "reply"), f"{on_redis['key_prefix']}:rate:{{shop}}:all:v1"
         answer = asyncio.create_task(gateway.one(call("a")))
         await trap.sprung()
-        first = free_at(shared_redis, key)
-        await eventually(lambda: is_time(first))
+        delivered_at = now_ms(shared_redis) + delay_ms
+        await eventually(lambda: now_ms(shared_redis) > delivered_at)
+        if loses_report:
+            monkeypatch.setattr(limits.LimitPermit, "_report_sent", lambda _: None)
         await trap.deliver()
         assert (await answer)["status"] == "ok"
         await gateway.parts.store.pipeline.flush()
-        return free_at(shared_redis, key) - first
+        ((_, free_at),) = shared_redis.client.zrange(key, 0, -1, withscores=True)
+        return free_at - delivered_at
 
     return held_up
-
-
-def free_at(redis, key):
-    return max((score for _, score in redis.client.zrange(key, 0, -1, withscores=True)), default=float("inf"))
 
 
 def now_ms(redis):
@@ -38,12 +40,33 @@ def now_ms(redis):
     return seconds * 1000 + micros // 1000
 
 
-async def test_a_late_attempt_moves_its_window(held_up, shared_redis):
-    granted_before = 60_000 + limits._RATE_MARGIN_MS
-    assert await held_up("1/m", lambda free_at: now_ms(shared_redis) > free_at - granted_before + 200) >= 200
+async def test_a_late_attempt_moves_its_window(held_up):
+    assert WINDOW_MS <= await held_up(200, lease_ms=600_000) < 600_000
 
 
-async def test_a_place_whose_window_has_passed_is_taken_anew(held_up, shared_redis):
+async def test_it_has_its_whole_window_also_if_redis_never_hears_that_it_was_sent(held_up):
+    assert await held_up(200, loses_report=True) >= WINDOW_MS
+
+
+async def test_a_report_that_is_repeated_after_an_outage_starts_no_new_window(start, tmp_path):
+    with RedisServer(tmp_path, "--appendonly", "yes", "--appendfsync", "always") as redis:
+        store = (await start(redis_url=redis.url, lease_ms=600_000)).parts.store
+        permit = store.limiter.permit([limit := store.limiter.rate("shop", "all", "", 1, 60_000)])
+        await permit.acquire(needs_store=True)
+        redis.kill()
+        permit.mark_sent()
+        permit.release()
+        await store.pipeline.flush()
+        permit._sent_at -= 61  # as if the outage outlasted the window
+        redis.start()
+
+        async def is_free():
+            return not store.problem and await store.limiter.used(limit) == 0
+
+        await eventually(is_free)
+
+
+async def test_a_place_whose_lease_has_passed_is_taken_anew(held_up, shared_redis):
     shared_redis.client.config_resetstat()
-    await held_up("1/s", lambda free_at: now_ms(shared_redis) > free_at)
-    assert shared_redis.client.info("commandstats")["cmdstat_zremrangebyscore"]["calls"] == 2
+    assert await held_up(1100, lease_ms=1000) >= WINDOW_MS
+    assert shared_redis.client.info("commandstats")["cmdstat_zremrangebyscore"]["calls"] >= 2

@@ -32,8 +32,21 @@ async def test_limits_are_taken_all_at_once_or_not_at_all(store):
     assert await first.acquire(needs_store=True) is None
     assert (await second.acquire(needs_store=True)).limit is narrow
     assert [await store.limiter.used(limit) for limit in (wide, narrow)] == [1, 1]
-    first.release(was_used=True)
+    first.mark_sent()
+    first.release()
     assert [await store.limiter.used(limit) for limit in (wide, narrow)] == [0, 1]
+
+
+async def test_a_place_is_given_back_although_its_release_overtook_it(store, monkeypatch):
+    permit = store.limiter.permit([limit := store.limiter.rate("shop", "all", "", 1, 60_000)])
+    taking = asyncio.create_task(permit.acquire(needs_store=True))
+    await asyncio.sleep(0)
+    with monkeypatch.context() as patch:
+        patch.setattr(store.context.events, "run", lambda *_: None)  # a release that comes first does nothing
+        taking.cancel()
+        permit.release()
+    await store.pipeline.flush()
+    assert await store.limiter.used(limit) == 0
 
 
 async def test_a_place_that_is_taken_twice_counts_once(store):

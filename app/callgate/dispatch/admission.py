@@ -148,7 +148,7 @@ class Admission:
         if self._waiter:
             self._queues.leave(self._waiter)
         if self._limit_permit:
-            self._limit_permit.release(was_used=False)
+            self._limit_permit.release()
             self._limit_permit = None
 
     def _reserve_memory(self) -> bool:

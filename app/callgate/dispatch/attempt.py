@@ -75,8 +75,6 @@ class RunningAttempt:
             self._work = asyncio.get_running_loop().create_future()
             self._work.set_exception(error)
         self._work.add_done_callback(self._backend_done)
-        if self._permit and not self._is_sent:
-            self._permit.hold_until_sent()
         return self._outcome
 
     @property
@@ -208,4 +206,4 @@ class RunningAttempt:
 
     def _release_permit(self) -> None:
         if self._permit:
-            self._permit.release(was_used=self._is_sent)
+            self._permit.release()

@@ -2,14 +2,19 @@
 
 Redis decides who gets a place (`lua/limits.lua`). Each worker also counts the places that it holds itself. That spares
 a round trip when the worker alone fills a limit, and lets it apply the whole limit by itself while Redis is down.
+
+A rate counts an attempt from when it is sent, which may be long after its place was taken: the attempt may have to
+connect, or its worker may stall. So until then the place is held like a slot, for a lease and a window, and afterwards
+it is cut down to its window. If Redis never hears of the sending, the place lasts too long, and never too short.
 """
 
 import asyncio
 import math
 import time
-from collections import OrderedDict
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from callgate.store.context import StoreContext
@@ -18,6 +23,8 @@ from callgate.store.pipeline import StoreError, ignore
 
 _RATE_MARGIN_MS = 75
 """Attempts take uneven times to reach a backend, which must not see two windows' worth within one."""
+_REPORT_S = 0.05
+"""How long the news that an attempt was sent waits to share a round trip with its outcome."""
 _PURGE_S = 5
 
 
@@ -39,7 +46,7 @@ class Limit(NamedTuple):
 class LimitExceeded:
     limit: Limit
     retry_ms: int
-    """When there will be room at the latest, if no holder renews."""
+    """When there will be room at the latest, if no holder renews, and those of a rate are sent at once."""
 
 
 class Limiter:
@@ -75,40 +82,50 @@ class Limiter:
 
 
 class _OwnPlaces:
-    """For each limit, the tokens of this worker's places and when each ends, earliest first."""
+    """This worker's own count of the places under each limit."""
 
     def __init__(self, context: StoreContext) -> None:
         self._context = context
-        self._places: dict[str, OrderedDict[str, float]] = {}
+        self._holders: dict[str, set[str]] = {}  # tokens: of slots, and of rates whose attempts are not sent yet
+        self._window_ends: dict[str, deque[float]] = {}  # of the attempts that are sent, earliest first
 
     def exceeded(self, limits: Sequence[Limit]) -> LimitExceeded | None:
         now = time.monotonic()
         for limit in limits:
-            places = self._places.get(limit.key)
-            while places and next(iter(places.values())) <= now:
-                places.popitem(last=False)
-            if places and len(places) >= limit.capacity:
-                wait_ms = (next(iter(places.values())) - now) * 1000
-                return LimitExceeded(limit, math.ceil(wait_ms) if limit.window_ms else self._context.leases.length_ms)
+            ends = self._window_ends.get(limit.key) or deque()
+            while ends and ends[0] <= now:
+                ends.popleft()
+            if len(ends) + len(self._holders.get(limit.key, ())) >= limit.capacity:
+                wait_ms = math.ceil((ends[0] - now) * 1000) if ends else limit.window_ms
+                return LimitExceeded(limit, wait_ms or self._context.leases.length_ms)
         return None
 
     def add(self, limits: Sequence[Limit], token: str) -> None:
-        """For a rate, the window starts now, also if the token has a place already."""
         for limit in limits:
-            places = self._places.get(limit.key) or self._places.setdefault(limit.key, OrderedDict())
-            places[token] = time.monotonic() + limit.window_ms / 1000 if limit.window_ms else math.inf
-            places.move_to_end(token)
+            self._holders.setdefault(limit.key, set()).add(token)
+
+    def start_windows(self, rates: Sequence[Limit], token: str) -> None:
+        for rate in rates:
+            self._drop(rate, token)
+            self._window_ends.setdefault(rate.key, deque()).append(time.monotonic() + rate.window_ms / 1000)
 
     def remove(self, limits: Sequence[Limit], token: str) -> None:
         for limit in limits:
-            if (places := self._places.get(limit.key)) and places.pop(token, None):
-                if not places:
-                    del self._places[limit.key]
+            if self._drop(limit, token):
                 self._context.signals.notify(limit.key)
 
     def purge(self) -> None:
         now = time.monotonic()
-        self._places = {key: it for key, it in self._places.items() if next(reversed(it.values()), 0) > now}
+        self._window_ends = {key: ends for key, ends in self._window_ends.items() if ends and ends[-1] > now}
+
+    def _drop(self, limit: Limit, token: str) -> bool:
+        """Returns whether the token held a place."""
+        if token not in (holders := self._holders.get(limit.key, set())):
+            return False
+        holders.remove(token)
+        if not holders:
+            del self._holders[limit.key]
+        return True
 
 
 class LimitPermit:
@@ -119,66 +136,55 @@ class LimitPermit:
         """How many more would have fitted when this was acquired."""
         self._context = context
         self._own = own
-        self._limits = limits
-        self._slots = [limit for limit in limits if not limit.window_ms]
+        self._leased = limits  # all, until the attempt is sent; then only the slots
         self._rates = [limit for limit in limits if limit.window_ms]
         self._token = context.leases.token()
         self._lease: Lease | None = None
         self._is_held = False
         self._may_be_in_redis = False
         self._is_from_redis = False  # and not from this worker's own count, in an outage
-        self._windows_began = time.monotonic()
-        self._window_timer: asyncio.TimerHandle | None = None
+        self._sent_at = 0.0
+        self._report_timer: asyncio.TimerHandle | None = None
 
     @property
     def has_lapsed(self) -> bool:
         """Whether Redis may have given the places to another attempt."""
-        if not (self._is_from_redis and self._lease):
-            return False
-        age_ms = self._window_age_ms
-        return not self._lease.is_unbroken or any(age_ms > it.window_ms - _RATE_MARGIN_MS for it in self._rates)
+        return self._is_from_redis and self._lease is not None and not self._lease.is_unbroken
 
     async def acquire(self, *, needs_store: bool) -> LimitExceeded | None:
         """Unless it returns what is exceeded, `release` is due. Raises `StoreError` only if it `needs_store`."""
-        exceeded = self._own.exceeded(self._limits) or await self._ask_redis(needs_store)
+        exceeded = self._own.exceeded(self._leased) or await self._ask_redis(needs_store)
         if exceeded:
-            self.release(was_used=False)
+            self.release()
         else:
             self._is_held = True
-            self._own.add(self._limits, self._token)
+            self._own.add(self._leased, self._token)
         return exceeded
 
-    def hold_until_sent(self) -> None:
-        """For an attempt that has to connect or to wait for a thread: its rates' windows must not run out meanwhile."""
-        if self._rates and not self.has_lapsed:
-            self._restart_windows()
-            pause_s = min(rate.window_ms for rate in self._rates) / 3000
-            self._window_timer = asyncio.get_running_loop().call_later(pause_s, self.hold_until_sent)
-
     def mark_sent(self) -> None:
-        """A rate counts an attempt from when it is sent, which may be well after the place was taken."""
-        if self._window_timer:
-            self._window_timer.cancel()
-        self._restart_windows()
+        """The windows of its rates begin now."""
+        if self._rates:
+            self._sent_at, self._leased = time.monotonic(), [it for it in self._leased if not it.window_ms]
+            self._own.start_windows(self._rates, self._token)
+            self._report_timer = asyncio.get_running_loop().call_later(_REPORT_S, self._report_sent)
 
-    def release(self, *, was_used: bool) -> None:
+    def release(self) -> None:
         """A place under a rate is given back only if the attempt was not sent."""
-        if self._window_timer:
-            self._window_timer.cancel()
+        if self._report_timer:
+            self._report_sent()
         if self._lease:
             self._lease.drop()
             self._lease, self._is_held = None, False
-            limits = self._slots if was_used else self._limits
-            self._release_in_redis(limits)
-            self._own.remove(limits, self._token)
+            self._release_in_redis()
+            self._own.remove(self._leased, self._token)
 
     async def _ask_redis(self, needs_store: bool) -> LimitExceeded | None:
-        leases = self._context.leases
-        terms = (term for limit in self._limits for term in (limit.capacity, limit.window_ms or leases.length_ms))
+        leases, limits = self._context.leases, self._leased
+        terms = (term for limit in limits for term in (limit.capacity, self._hold_ms(limit)))
         self._lease, self._may_be_in_redis = Lease(leases, self._renew), True
         try:
             exceeded = await self._context.pipeline.run(
-                "limits_take", _keys(self._limits), self._token, leases.worker, *terms, parse=self._parse_answer
+                "limits_take", _keys(limits), self._token, leases.worker, *terms, parse=self._parse_answer
             )
         except StoreError as error:
             self._may_be_in_redis = error.sent
@@ -188,43 +194,57 @@ class LimitPermit:
         else:
             self._may_be_in_redis = self._is_from_redis = not exceeded
         # Redis does not know of the places that were taken while it was down, so this worker's count has the last word.
-        return exceeded or self._own.exceeded(self._limits)
+        return exceeded or self._own.exceeded(limits)
+
+    def _hold_ms(self, limit: Limit) -> int:
+        """An attempt that is sent as its lease ends still needs its whole window."""
+        return self._context.leases.length_ms + limit.window_ms
 
     def _parse_answer(self, reply: list[int]) -> LimitExceeded | None:
         full_limit, amount = reply
         if full_limit:
-            return LimitExceeded(self._limits[full_limit - 1], retry_ms=amount)
+            limit = self._leased[full_limit - 1]
+            return LimitExceeded(limit, retry_ms=min(amount, limit.window_ms or amount))  # holders are about to send
+        if not self._lease:  # it was released meanwhile, and that may have reached Redis first
+            self._release_in_redis()
         self.room = amount
         return None
 
-    @property
-    def _window_age_ms(self) -> float:
-        return (time.monotonic() - self._windows_began) * 1000
+    def _report_sent(self) -> None:
+        if self._report_timer:
+            self._report_timer.cancel()
+        self._report_timer, age_ms = None, int((time.monotonic() - self._sent_at) * 1000)
+        if self._may_be_in_redis:
+            terms = (term for rate in self._rates for term in (rate.capacity, max(1, rate.window_ms - age_ms)))
+            pipeline, keys = self._context.pipeline, [rate.key for rate in self._rates]
+            reported = pipeline.run("limits_sent", keys, self._token, *terms, parse=ignore)
+            reported.add_done_callback(partial(self._report_again_if_lost, pipeline.recoveries))
 
-    def _restart_windows(self) -> None:
-        if self._rates and self._window_age_ms > _RATE_MARGIN_MS / 2:
-            self._windows_began = time.monotonic()
-            self._own.add(self._rates, self._token)
-            for rate in self._rates if self._is_from_redis else ():
-                self._context.pipeline.run("limits_renew", [rate.key], self._token, rate.window_ms, parse=ignore)
+    def _report_again_if_lost(self, recoveries: int, reported: asyncio.Future[None]) -> None:
+        """The same operation will not do, as less of each window is left after an outage."""
+        if isinstance(error := reported.exception(), StoreError) and error.is_transient:
+            self._context.events.add(self._report_sent, error, recoveries, 0, is_vital=False)
 
-    def _release_in_redis(self, limits: Sequence[Limit]) -> None:
-        if limits and self._may_be_in_redis:
-            capacities = (limit.capacity for limit in limits)
-            self._context.events.run("limits_release", _keys(limits), self._token, *capacities)
+    def _release_in_redis(self) -> None:
+        if self._leased and self._may_be_in_redis:
+            capacities = (limit.capacity for limit in self._leased)
+            self._context.events.run("limits_release", _keys(self._leased), self._token, *capacities)
 
     def _renew(self) -> None:
         # A renewal also adds a place that Redis does not have, so none may be sent before the permit is granted.
-        if self._lease and self._slots and self._is_held:
-            keys, lease_ms = [slot.key for slot in self._slots], self._context.leases.length_ms
-            renewed = self._context.pipeline.run("limits_renew", keys, self._token, lease_ms, parse=bool)
+        if self._lease and self._is_held and (limits := self._leased):
+            keys, holds_ms = [limit.key for limit in limits], map(self._hold_ms, limits)
+            renewed = self._context.pipeline.run("limits_renew", keys, self._token, *holds_ms, parse=bool)
             self._may_be_in_redis = True
             self._lease.extend_on(renewed)
-            renewed.add_done_callback(self._undo_if_released)
+            renewed.add_done_callback(partial(self._undo_if_overtaken, limits))
 
-    def _undo_if_released(self, _: object) -> None:
-        if not self._lease:  # the release may have overtaken the renewal
-            self._release_in_redis(self._slots)
+    def _undo_if_overtaken(self, renewed: Sequence[Limit], _: object) -> None:
+        """What was sent to Redis after a renewal may have arrived before it."""
+        if renewed is not self._leased:
+            self._report_sent()
+        if not self._lease:
+            self._release_in_redis()
 
 
 def _keys(limits: Sequence[Limit]) -> list[str]:

@@ -1,5 +1,6 @@
 -- A limit is a sorted set of tokens, each scored with the time at which its place is free again: the end of its lease
--- for a slot or a resource, the end of its window for a rate. The format's version is in the key's name.
+-- for a slot or a resource, the end of its window for a rate. Until its attempt is sent, a rate's place has a lease and
+-- a window. The format's version is in the key's name.
 --
 -- Beside it, while it is contended, is a hash of the workers that wait for it. Free places go to the workers that have
 -- waited longest. Otherwise the worker that frees a place, which hears of it first, would always take it again.
@@ -111,9 +112,24 @@ function op.limits_take(keys, token, worker, ...)
 end
 
 -- Also where the place has lapsed or Redis never heard of it: the attempt is running all the same.
-function op.limits_renew(keys, token, lease_ms)
-  for _, key in ipairs(keys) do
-    hold(key, token, lease_ms)
+function op.limits_renew(keys, token, ...)
+  local holds_ms = { ... }
+  for i, key in ipairs(keys) do
+    hold(key, token, holds_ms[i])
+  end
+  return 1
+end
+
+-- Cuts an attempt's places down to their windows. Each rate has one key and two arguments: its capacity, and what is
+-- left of the window. Waiters are told if this is among the places whose end they wait for.
+function op.limits_sent(keys, token, ...)
+  local terms = { ... }
+  for i, key in ipairs(keys) do
+    redis.call('ZADD', key, now + terms[2 * i], token)
+    redis.call('PEXPIRE', key, redis.call('ZRANGE', key, -1, -1, 'WITHSCORES')[2] - now)
+    if redis.call('ZRANK', key, token) <= redis.call('ZCARD', key) - terms[2 * i - 1] then
+      signal(key)
+    end
   end
   return 1
 end
