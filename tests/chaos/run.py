@@ -25,7 +25,8 @@ _MAX_OPEN_JOBS = 16
 async def run(seed, seconds, source=None, until=lambda seen: False):
     """Faults go on for `seconds`, or until `until` says that enough has been seen. `source` is as for `Site`."""
     seen = Observations()
-    with tempfile.TemporaryDirectory() as folder:
+    # A Redis that is killed may leave a child behind, which is still rewriting the append-only file in this folder.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         async with Ledger(seed, seen) as ledger, Site(Path(folder), ledger, source) as site:
             await ledger.open()
             await site.open()
