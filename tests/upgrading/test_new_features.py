@@ -108,7 +108,9 @@ async def test_it_submits_no_job_twice_but_takes_its_own_202_for_the_result(star
     assert [(await it.http.delete(key, headers={"If-Match": '"stale"'})).status_code for it in (new, old)] == [412, 204]
 
 
-async def test_it_refuses_new_fields_and_routes_and_dies_of_a_reload(start_old, backend):
+async def test_it_refuses_new_fields_and_routes_and_dies_of_a_reload(start_old, backend, stack):
+    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, a child would ignore it
+    stack.callback(signal.signal, signal.SIGHUP, inherited)
     old = await start_old(backends=backend.config())
     for body in {"calls": [call("a", skip=True)]}, {"calls": [call("a")], "approval_wait_ms": 1}:
         assert (await old.http.post("/v1/batches", json=body)).status_code == 422
