@@ -38,7 +38,7 @@ async def test_the_batch_on_show_stays_and_the_address_names_it(visit, start, ba
     await expect(page).to_have_url(re.compile(f"batch={running}"))
 
     await entries.first.focus()
-    for key in "End", "ArrowUp":
+    for key in "End", *["ArrowUp"] * 20:  # past the oldest, of which any may be the next to leave the list
         await page.keyboard.press(key)
     await expect(entries).to_have_count(101)
     old = await page.locator(":focus").element_handle()
@@ -46,10 +46,10 @@ async def test_the_batch_on_show_stays_and_the_address_names_it(visit, start, ba
     await refresh(page)
     await expect(entries.nth(1)).to_contain_text(failed[:8])
     assert await old.evaluate("(it) => it === document.activeElement")
-    await expect(entries.last).to_be_in_viewport()
+    await expect(page.locator(":focus")).to_be_in_viewport()
     await expect(heading).to_contain_text(running)
 
-    await gateway.batch(call("c", "read"))  # which pushes the focused one off the list
+    await asyncio.gather(*(gateway.batch(call("c", "read")) for _ in range(60)))  # these push the focused one off
     await refresh(page)
     await page.wait_for_function("(it) => !it.isConnected", arg=old)
     await expect(entries.last).to_be_focused()

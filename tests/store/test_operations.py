@@ -11,6 +11,7 @@ from callgate.model import Call, Caller, Event
 from callgate.store import LogState, Store, StoreError
 from callgate.store.batch_log import BatchLog
 from callgate.store.limits import Limiter
+from tests.support.system import eventually
 
 EVENTS = [Event("accepted", b"{}"), Event("result", b'{"id":"a"}', answers=0, ok=True), Event("done", b"{}")]
 
@@ -45,8 +46,11 @@ async def test_a_place_is_given_back_although_its_release_overtook_it(store, mon
         patch.setattr(store.context.events, "run", lambda *_: None)  # a release that comes first does nothing
         taking.cancel()
         permit.release()
-    await store.pipeline.flush()
-    assert await store.limiter.used(limit) == 0
+
+    async def is_free():
+        return await store.limiter.used(limit) == 0
+
+    await eventually(is_free)
 
 
 async def test_a_place_that_is_taken_twice_counts_once(store):
